@@ -1,0 +1,48 @@
+"""The processes of a run, as accelerate or torchrun started them. With one process, all of this is trivial."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def world() -> Any:
+    return PartialState(cpu=not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true")
+
+
+def use_threads(threads: int | None) -> None:
+    """Launchers set OMP_NUM_THREADS=1, which would idle most of a CPU. Share the cores out instead."""
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    if not threads and launched and os.environ.get("OMP_NUM_THREADS") == "1":
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(max(cores, 2), len(os.sched_getaffinity(0)))
+        threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if threads:
+        torch.set_num_threads(threads)
+
+
+def from_main(make: Callable[[], Result]) -> Result:
+    """Call `make` on the main process only, and give every process its result."""
+    state = world()
+    return broadcast_object_list([make() if state.is_main_process else None])[0]
+
+
+def gather(items: Sequence[Item]) -> list[Item]:
+    """Every process's items, in rank order."""
+    world()
+    return gather_object(list(items))
+
+
+def spread(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
+    """Share `items` out, and give every process all the results, in order."""
+    rank, count = world().process_index, world().num_processes
+    share = items[rank * len(items) // count : (rank + 1) * len(items) // count]
+    return gather(work(share) if share else [])
