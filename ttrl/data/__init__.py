@@ -1,0 +1,1 @@
+"""Questions from files, folders, benchmarks and the demo. Gold answers travel apart, in an answer key."""
