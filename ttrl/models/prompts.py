@@ -1,0 +1,171 @@
+"""From a chat to token ids, through the checkpoint's own template. Needs no weights."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from ttrl.data.images import Picture
+from ttrl.errors import UserError
+from ttrl.lru import Lru
+from ttrl.models.families import family_of
+
+_PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+_PLACEHOLDER = re.compile(r"image|img|video|vision|row_\d+_col_", re.IGNORECASE)
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+@dataclass(frozen=True)
+class Chat:
+    turns: tuple[str, ...]  # user, assistant, user, ...; the images open the first
+    images: tuple[Picture, ...] = ()
+    system: str = ""
+    prefill: str = ""  # the start of the reply, which the model continues
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Token ids and the images behind them. Different images give the same ids, so equality covers both."""
+
+    ids: tuple[int, ...] = field(compare=False)
+    images: tuple[Picture, ...] = field(default=(), compare=False)
+    group: str = ""  # prompts of one group may share the work for their common prefix
+    key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        content = repr((self.ids, [image.digest for image in self.images]))
+        object.__setattr__(self, "key", hashlib.sha256(content.encode()).hexdigest()[:32])
+
+    def extended(self, ids: Iterable[int]) -> "Prompt":
+        return Prompt((*self.ids, *ids), self.images, self.group)
+
+
+class Prompter:
+    def __init__(
+        self,
+        config: Any,
+        processor: Any,
+        max_pixels: int | None = None,
+        max_prompt_tokens: int = 16_384,
+        thinking: bool = False,
+    ) -> None:
+        self.config = config
+        self.family = family_of(config)
+        self.processor = processor
+        self.tokenizer = processor.tokenizer if self.family.sees_images else processor
+        if not processor.chat_template:
+            raise UserError("The model has no chat template. Use its instruction-tuned version.")
+        self.thinking = thinking
+        self.max_pixels = max_pixels or self.family.default_max_pixels
+        self.image_settings = self.family.image_settings(getattr(processor, "image_processor", None), self.max_pixels)
+        self.layer_count: int = config.get_text_config().num_hidden_layers
+        context = getattr(config.get_text_config(), "max_position_embeddings", max_prompt_tokens)
+        self.max_prompt_tokens = min(max_prompt_tokens, context)
+
+        added = self.tokenizer.added_tokens_decoder
+        special = {token.content for token in added.values() if token.special}
+        in_template = {t.content for t in added.values() if t.content.strip() and t.content in processor.chat_template}
+        self._special, self._control = _any_of(special), _any_of(special | in_template)
+        named = {getattr(config, f"{medium}_token_id", None) for medium in ("image", "video")} - {None}
+        by_text = {index for index, token in added.items() if token.special and _PLACEHOLDER.search(token.content)}
+        self.placeholder_ids: list[int] = sorted(named | by_text)
+
+        self._processed: Lru[tuple[str, dict[str, Any]]] = Lru(16)
+        self._expansions: Lru[str] = Lru(1024)
+        self._prompts: Lru[Prompt] = Lru(256)
+        opening = self._render(Chat(("?",)))
+        self.opens_think_block = opening.rstrip().endswith("<think>")
+        self._gap = "" if opening[-1].isspace() else " "  # SmolVLM's template ends in "Assistant:"
+
+    def messages(self, chat: Chat) -> list[dict[str, Any]]:
+        """The turns, with control tokens that were typed in them made harmless. The prefill is not among them."""
+        turns = [("system", chat.system)] if chat.system else []
+        turns += [("assistant" if number % 2 else "user", text) for number, text in enumerate(chat.turns)]
+        messages = [self.message(role, _defuse(self._control, text)) for role, text in turns]
+        if chat.images:
+            messages[bool(chat.system)]["content"][:0] = [{"type": "image"} for _ in chat.images]
+        return messages
+
+    def message(self, role: str, text: str) -> dict[str, Any]:
+        return {"role": role, "content": [{"type": "text", "text": text}] if self.family.sees_images else text}
+
+    def prefill(self, chat: Chat) -> str:
+        # It is the model's own text, so its think tags stay live.
+        return _defuse(self._special, chat.prefill.lstrip(" "))
+
+    def _render(self, chat: Chat) -> str:
+        options = {"enable_thinking": self.thinking} if "enable_thinking" in self.processor.chat_template else {}
+        return self.processor.apply_chat_template(
+            self.messages(chat), add_generation_prompt=True, tokenize=False, **options
+        )
+
+    def text(self, chat: Chat) -> str:
+        """The prompt as the model reads it, with one placeholder for each image."""
+        return self._render(chat) + (self._gap + self.prefill(chat) if chat.prefill else "")
+
+    def prompt(self, chat: Chat, group: str = "") -> Prompt:
+        return self._prompts.get((chat, group), lambda: self._tokenize(chat, group))
+
+    def _tokenize(self, chat: Chat, group: str) -> Prompt:
+        text = self.text(chat)
+        if chat.images:
+            first, *rest = text.split(self.processor.image_token)
+            text = first + "".join(self._expansion(image) + part for image, part in zip(chat.images, rest, strict=True))
+        has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        ids = self.tokenizer.encode(text, add_special_tokens=self.family.sees_images and not has_start)
+        return Prompt(tuple(ids), chat.images, group)
+
+    def first_token(self, chat: Chat, word: str) -> int:
+        """The token with which the reply to `chat` would say `word`."""
+        gap = ("" if chat.prefill[-1].isspace() else " ") if chat.prefill else self._gap
+        return self.tokenizer.encode(gap + word, add_special_tokens=False)[-1]
+
+    def pixels(self, picture: Picture) -> dict[str, Any]:
+        return self._processed_picture(picture)[1]
+
+    def _expansion(self, picture: Picture) -> str:
+        return self._expansions.get(picture.digest, lambda: self._processed_picture(picture)[0])
+
+    def _processed_picture(self, picture: Picture) -> tuple[str, dict[str, Any]]:
+        return self._processed.get(picture.digest, lambda: self._process(picture.load(self.max_pixels)))
+
+    def _process(self, image: Image.Image) -> tuple[str, dict[str, Any]]:
+        inputs = self.processor(
+            images=[[image]],
+            text=[self.processor.image_token],
+            return_tensors="pt",
+            add_special_tokens=False,
+            **self.image_settings,
+        )
+        expansion = self.tokenizer.decode(inputs["input_ids"][0], clean_up_tokenization_spaces=False)
+        return expansion, {name: inputs[name] for name in _PIXEL_INPUTS if name in inputs}
+
+    def check(self, chats: Iterable[tuple[str, Chat]]) -> None:
+        """Refuse, by question id, a prompt that this model cannot take. Nothing is ever cut to fit."""
+        image_bound = 0
+        for name, chat in chats:
+            if chat.images and not self.family.sees_images:
+                raise UserError(f"Question {name} has an image, and the model reads only text.")
+            if chat.images and not image_bound:
+                side = int(self.max_pixels**0.5)
+                image_bound = 2 * len(self.tokenizer.encode(self._process(Image.new("RGB", (side, side), "red"))[0]))
+            # A token covers at least a byte, so nearly every prompt passes without being tokenised.
+            bound = sum(len(turn.encode()) for turn in chat.turns) + image_bound * len(chat.images) + 256
+            if bound > self.max_prompt_tokens and (length := len(self.prompt(chat).ids)) > self.max_prompt_tokens:
+                raise UserError(
+                    f"Question {name} takes {length:,} tokens, over the limit of {self.max_prompt_tokens:,} "
+                    "(--max_prompt_tokens, or the model's context). Shorten it or lower --max_pixels."
+                )
+
+
+def _any_of(tokens: set[str]) -> re.Pattern[str]:
+    # Looks ahead, so that a token inside another one is found too.
+    return re.compile(f"(?=(?:{'|'.join(re.escape(token) for token in sorted(tokens)) or '(?!)'}))(.)")
+
+
+def _defuse(tokens: re.Pattern[str], text: str) -> str:
+    # Done in the text rather than in the tokenizer, so that it holds on a vLLM server too.
+    return tokens.sub(rf"\1{_ZERO_WIDTH_SPACE}", text)
