@@ -1,0 +1,164 @@
+"""Tiny random checkpoints of every family, with real processors and the families' real chat templates."""
+
+from importlib import resources
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+FAMILIES = ["smolvlm", "smolvlm2", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "internvl", "gemma3", "text"]
+LAYERS = 8
+
+_CORPUS = ["Answer: A B C D E + - \n\nAnswer with the letter of the correct option. What colour is the square?"] * 9
+_QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_SMOL_TOKENS = ["<|im_start|>", "<image>", "<fake_token_around_image>", "<global-img>", "<video>"]
+_SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_INTERNVL_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{{ '<IMG_CONTEXT>\n' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+
+def _template(name):
+    return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def make_tokenizer(end, special, named=None, **options):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<pad>", end, *special, *(named or {}).values()]
+    core.train_from_iterator(
+        _CORPUS, trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=special, show_progress=False)
+    )
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=end, pad_token="<pad>", extra_special_tokens=named or {}, **options
+    )
+
+
+def _text(tokenizer, **more):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+    ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
+    return sizes | ids | {"vocab_size": len(tokenizer), "num_hidden_layers": LAYERS, "tie_word_embeddings": False} | more
+
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def _smolvlm(prefix):
+    tokenizer = make_tokenizer("<end_of_utterance>", _SMOL_TOKENS)
+    images = getattr(hf, f"{prefix}ImageProcessor")(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    video = {"video_processor": hf.SmolVLMVideoProcessor()} if prefix == "SmolVLM" else {}
+    processor = getattr(hf, f"{prefix}Processor")(
+        image_processor=images, tokenizer=tokenizer, image_seq_len=4, chat_template=_template("smolvlm"), **video
+    )
+    return processor, getattr(hf, f"{prefix}Config")(
+        text_config=_text(tokenizer, model_type="llama"),
+        vision_config=_VISION | {"image_size": 32, "patch_size": 8},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+    )
+
+
+def qwen_processor(name, template, patch=4, largest=64 * 64):
+    tokenizer = make_tokenizer("<|im_end|>", _QWEN_TOKENS)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    size = {"shortest_edge": 4 * patch * patch, "longest_edge": largest}
+    video = hf.Qwen2VLVideoProcessor() if name == "Qwen2_5_VL" else hf.Qwen3VLVideoProcessor()
+    images = hf.Qwen2VLImageProcessor(patch_size=patch, size=size)
+    processor = getattr(hf, f"{name}Processor")(images, tokenizer, video, chat_template=_template(template))
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    return processor, dict(zip(names, tokenizer.convert_tokens_to_ids(_QWEN_TOKENS[1:]), strict=True))
+
+
+def _qwen(family):
+    vision = {"depth": 3, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
+    vision["out_hidden_size"] = 32
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    if family == "qwen2.5-vl":
+        processor, ids = qwen_processor("Qwen2_5_VL", "qwen2_5_vl")
+        vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
+        text = _text(processor.tokenizer, rope_parameters=rope)
+        return processor, hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids)
+    vision["num_position_embeddings"] = 16
+    if family == "qwen3-vl":
+        processor, ids = qwen_processor("Qwen3VL", "qwen3_vl")
+        vision["deepstack_visual_indexes"] = [0, 1, 2]
+        text = _text(processor.tokenizer, head_dim=16, rope_parameters=rope)
+        return processor, hf.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    processor, ids = qwen_processor("Qwen3VL", "qwen3_5_think")
+    rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    text = _text(processor.tokenizer, head_dim=16, rope_parameters=rope, linear_num_value_heads=2, **linear)
+    return processor, hf.Qwen3_5Config(text_config=text, vision_config=vision, **ids)
+
+
+def _internvl():
+    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>"], named | {"video_token": "<video>"})
+    images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=2)
+    processor = hf.InternVLProcessor(images, tokenizer, hf.InternVLVideoProcessor(), 4, _INTERNVL_TEMPLATE)
+    return processor, hf.InternVLConfig(
+        text_config=_text(tokenizer, model_type="qwen2"),
+        vision_config=_VISION | {"image_size": [32, 32], "patch_size": [8, 8]},
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+
+
+def _gemma():
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = make_tokenizer("<end_of_turn>", ["<bos>", "<start_of_turn>"], named, bos_token="<bos>")
+    images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    # The window is shorter than the prompts, so that it matters.
+    kinds = ["sliding_attention", "full_attention"] * (LAYERS // 2)
+    return hf.Gemma3Processor(images, tokenizer, _template("gemma3"), image_seq_length=4), hf.Gemma3Config(
+        text_config=_text(tokenizer, head_dim=16, query_pre_attn_scalar=16, sliding_window=12, layer_types=kinds),
+        vision_config=_VISION | {"image_size": 32, "patch_size": 8},
+        mm_tokens_per_image=4,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+    )
+
+
+def _text_only():
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>"], chat_template=_template("smollm2"))
+    return tokenizer, hf.LlamaConfig(**_text(tokenizer))
+
+
+def build(family, folder):
+    if family.startswith("qwen"):
+        processor, config = _qwen(family)
+    elif family.startswith("smolvlm"):
+        processor, config = _smolvlm("SmolVLM" if family == "smolvlm2" else "Idefics3")
+    else:
+        processor, config = {"internvl": _internvl, "gemma3": _gemma, "text": _text_only}[family]()
+    config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    model = (hf.AutoModelForCausalLM if family == "text" else hf.AutoModelForImageTextToText).from_config(config)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    _teach_letters(model, tokenizer)
+    # Settings that would ruin a pool, if anything took them from the checkpoint.
+    model.generation_config = hf.GenerationConfig(
+        do_sample=True, top_k=1, temperature=1e-6, eos_token_id=tokenizer.eos_token_id, pad_token_id=0
+    )
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _teach_letters(model, tokenizer):
+    """Make the model mostly write the letters A to D, in a way that depends on every layer and on the image."""
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1:
+            weight.normal_(0, 0.9 / weight[0].numel() ** 0.5)
+        if name.endswith(("o_proj.weight", "down_proj.weight", "out_proj.weight")) and len(weight) == 32:
+            weight[0] = 0  # the first unit stays a constant, which the head uses as a bias
+    embeddings = model.get_input_embeddings()
+    embeddings.weight.normal_(0, 1)[:, 0] = 12
+    embeddings.weight /= float(getattr(embeddings, "embed_scale", 1))
+    head = model.get_output_embeddings().weight
+    head[:, 0] = 0
+    head[[tokenizer.encode(f" {letter}", add_special_tokens=False)[0] for letter in "ABCD"], 0] = 2.0
+    head[tokenizer.eos_token_id, 0] = 1.8

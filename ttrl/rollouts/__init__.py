@@ -1,0 +1,1 @@
+"""Pools of variants, layer reuse, the path screen, the engines and repair."""

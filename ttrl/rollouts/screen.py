@@ -1,0 +1,93 @@
+"""`--paths auto`: try layer paths on a few unlabelled questions, and keep those that still answer sensibly."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tqdm import tqdm
+
+from ttrl.answers import same_answer
+from ttrl.data.types import Question
+from ttrl.processes import spread, world
+from ttrl.rollouts.paths import STANDARD, LayerPath, Reuse, Tokens, paper_paths
+from ttrl.rollouts.sampler import Sampler
+from ttrl.rollouts.types import GREEDY, Rollout, Variant
+
+QUESTIONS = 16
+_QUESTIONS_A_ROUND = 4
+_TOKENS_FOR_A_LETTER = 4
+MIN_READABLE = 0.9
+MIN_AGREEMENT_OVER_CHANCE = 0.6  # of the way from chance to certainty
+
+
+@dataclass
+class Trial:
+    path: LayerPath
+    asked: int = 0
+    readable: int = 0
+    agreed: int = 0
+    verdict: str = ""
+
+    def to_row(self) -> dict[str, object]:
+        shares = {"readable": self.readable / self.asked, "agreement": self.agreed / self.asked}
+        return {"path": str(self.path), "questions": self.asked, **shares, "verdict": self.verdict}
+
+
+def candidates(layer_count: int, reuse: Reuse, tokens: Tokens) -> list[LayerPath]:
+    """The paper's paths, then windows of three layers spread over the rest of the decoder."""
+    starts = range(6, layer_count - 1, max(1, layer_count // 15))
+    paths = paper_paths(reuse, tokens)[1:] + [LayerPath(a, a + 2, 2, reuse=reuse, tokens=tokens) for a in starts]
+    return [path for path in paths if path.last <= layer_count]
+
+
+def screen(
+    sampler: Sampler, questions: Sequence[Question], paths: Sequence[LayerPath], wanted: int
+) -> tuple[list[LayerPath], list[Trial]]:
+    """The standard path and up to `wanted` of `paths`, with the evidence."""
+    questions = questions[:QUESTIONS]
+    if sampler.wording.prefill and not sampler.wording.reasoning and all(question.choices for question in questions):
+        # A path that babbles would otherwise cost a full-length reply to reject.
+        sampler = replace(sampler, wording=replace(sampler.wording, max_new_tokens=_TOKENS_FOR_A_LETTER))
+    standard = [pool[0] for pool in _ask(sampler, questions, [STANDARD])]
+    usable = [(question, reply.answer) for question, reply in zip(questions, standard, strict=True) if reply.answer]
+    if not usable:
+        return [STANDARD], []
+    # What always giving the standard path's commonest answer would score, if that beats guessing.
+    commonest = Counter(answer for _, answer in usable).most_common(1)[0][1] / len(usable)
+    chance = sum(1 / len(q.choices) if q.choices else min(commonest, 0.5) for q, _ in usable) / len(usable)
+    bar = chance + MIN_AGREEMENT_OVER_CHANCE * (1 - chance)
+
+    trials = [Trial(path) for path in paths]
+    rounds = range(0, len(usable), _QUESTIONS_A_ROUND)
+    for start in tqdm(rounds, "Screening paths", disable=not world().is_main_process, leave=False):
+        alive = [trial for trial in trials if not trial.verdict]
+        asked = usable[start : start + _QUESTIONS_A_ROUND]
+        pools = _ask(sampler, [question for question, _ in asked], [trial.path for trial in alive])
+        for pool, (_, expected) in zip(pools, asked, strict=True):
+            for trial, rollout in zip(alive, pool, strict=True):
+                trial.asked += 1
+                trial.readable += rollout.answer is not None
+                trial.agreed += rollout.answer is not None and same_answer(rollout.answer, expected)
+        for trial in alive:  # drop a path as soon as it can no longer pass
+            if trial.asked - trial.readable > (1 - MIN_READABLE) * len(usable):
+                trial.verdict = "dropped: unreadable"
+            elif trial.asked - trial.agreed > (1 - bar) * len(usable) + 1e-9:
+                trial.verdict = "dropped: disagrees with the standard path"
+    return [STANDARD, *_choose(trials, wanted)], trials
+
+
+def _ask(sampler: Sampler, questions: Sequence[Question], paths: Sequence[LayerPath]) -> list[list[Rollout]]:
+    pool = [Variant(path, sampling=GREEDY) for path in paths]
+    return spread(lambda share: sampler.sample(share, [pool] * len(share)), questions)
+
+
+def _choose(trials: Sequence[Trial], wanted: int) -> list[LayerPath]:
+    passed = [trial for trial in trials if not trial.verdict]
+    # A path that always agreed adds little, so it only fills a place that no other path takes.
+    passed.sort(key=lambda trial: trial.agreed == trial.asked)
+    for number, trial in enumerate(passed):
+        if number >= wanted:
+            trial.verdict = "dropped: always agrees" if trial.agreed == trial.asked else "passed, not needed"
+        else:
+            trial.verdict = "kept to fill the pool: always agrees" if trial.agreed == trial.asked else "kept"
+    return [trial.path for trial in passed[:wanted]]
