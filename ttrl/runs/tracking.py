@@ -1,0 +1,69 @@
+"""W&B: one run for each run folder, kept inside it unless the user asks for `online`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ttrl.errors import UserError
+from ttrl.runs.folder import RunFolder
+
+MAX_TABLE_ROWS = 10_000
+
+
+def check_login(mode: str) -> None:
+    """W&B would stop and prompt for a key."""
+    if mode == "online":
+        import wandb
+
+        if not (os.environ.get("WANDB_API_KEY") or wandb.login(prompt=False, verify=False)):
+            raise UserError("--wandb online needs a key: run `wandb login`, or set WANDB_API_KEY.")
+
+
+@contextlib.contextmanager
+def tracked(run: RunFolder, mode: str) -> Iterator[None]:
+    if mode == "off" or not run.is_writer:
+        yield
+        return
+    os.environ["WANDB_ERROR_REPORTING"] = "false"  # its crash reports go out even from an offline run
+    import wandb
+
+    session = wandb.init(
+        project=os.environ.get("WANDB_PROJECT", "ttrl"),
+        name=run.path.name,
+        id=run.state["id"],
+        resume="allow" if mode == "online" else None,
+        mode=mode,
+        dir=run.path,
+        job_type=run.state["identity"]["command"],
+        config={"ttrl": run.state["identity"]["settings"]},
+        settings=wandb.Settings(silent=mode == "offline", console="off"),
+    )
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # a full disk must not hide the first error
+            session.finish(exit_code=1)
+        raise
+    session.finish()
+
+
+def log_results(mode: str, figures: Mapping[str, Any], rollouts: Sequence[Mapping[str, Any]]) -> None:
+    if mode == "off":
+        return
+    import wandb
+
+    columns = ["question_id", "phase", "path", "text", "answer"]
+    rows = [[row[name] or "" for name in columns] for row in rollouts[:MAX_TABLE_ROWS]]
+    wandb.log({**_numbers(figures), "rollouts": wandb.Table(columns=columns, data=rows)})
+    wandb.summary.update(dict(figures))
+
+
+def _numbers(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    numbers: dict[str, float] = {}
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            numbers |= _numbers(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            numbers[prefix + name] = value
+    return numbers
