@@ -1,0 +1,1 @@
+"""The TRL trainer, shared-prefix scoring, the preflight and the collapse guard."""

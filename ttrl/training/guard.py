@@ -1,0 +1,86 @@
+"""The collapse guard. It compares the model with its own start, on the training questions, and sees no labels."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ttrl.data.types import Question
+from ttrl.processes import spread
+from ttrl.rewards.vote import vote
+from ttrl.rollouts.sampler import Sampler
+from ttrl.rollouts.types import GREEDY, Rollout, Variant
+
+PROBE_QUESTIONS = 32
+_MAX_ORDERS = 4
+_MIN_QUESTIONS_MOVED = 2.5  # a change counts only if it amounts to more questions than this
+
+
+@dataclass(frozen=True)
+class Vitals:
+    questions: int
+    rotated: int  # how many of them were asked in several orders
+    unreadable: float
+    top_answer: float  # the share of questions that get the commonest answer
+    top_letter: float  # the share of rotated replies with the commonest letter; 1/options if there is no bias
+    consistency: float  # the share of a question's orders that give its commonest option
+
+
+def probe(sampler: Sampler, questions: Sequence[Question]) -> Vitals:
+    """Greedy answers on the standard path, in several orders whether or not training rotates them."""
+
+    def ask(share: Sequence[Question]) -> list[list[Rollout]]:
+        return sampler.sample(share, [[Variant(shift=shift, sampling=GREEDY) for shift in _shifts(q)] for q in share])
+
+    questions = questions[:PROBE_QUESTIONS]
+    return vitals(questions, spread(ask, questions))
+
+
+def _shifts(question: Question) -> list[int]:
+    options = len(question.choices) if question.can_rotate else 1
+    orders = min(options, _MAX_ORDERS)
+    return [number * options // orders for number in range(orders)]
+
+
+def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) -> Vitals:
+    answers: Counter[str] = Counter()
+    letters: Counter[int] = Counter()
+    agreements = []
+    for question, pool in zip(questions, pools, strict=True):
+        result = vote(pool)
+        if result.winner is not None:
+            # An option that rotates is known by its text; one that cannot, by its letter.
+            rotates = question.can_rotate
+            answers[question.choices[question.letters.index(result.winner)] if rotates else result.winner] += 1
+        if len(pool) > 1:
+            agreements.append(result.agreement)
+            for rollout in pool:
+                if rollout.answer:
+                    shown = (question.letters.index(rollout.answer) - rollout.shift) % len(question.choices)
+                    letters[shown] += 1
+    rotated_replies = sum(len(pool) for pool in pools if len(pool) > 1)
+    return Vitals(
+        questions=len(questions),
+        rotated=len(agreements),
+        unreadable=sum(sum(r.answer is None for r in pool) / len(pool) for pool in pools) / len(pools),
+        top_answer=max(answers.values(), default=0) / len(questions),
+        top_letter=max(letters.values(), default=0) / max(1, rotated_replies),
+        consistency=sum(agreements) / max(1, len(agreements)),
+    )
+
+
+def diagnose(start: Vitals, now: Vitals) -> str | None:
+    """Why training must stop, or None if the model is healthy."""
+
+    def moved(change: float, limit: float, questions: int) -> bool:
+        return change > limit and change * questions > _MIN_QUESTIONS_MOVED
+
+    if moved(now.unreadable - start.unreadable, 0.2, now.questions):
+        return f"unreadable replies rose from {start.unreadable:.0%} to {now.unreadable:.0%}"
+    if moved(now.top_letter - start.top_letter, 0.125, now.rotated):
+        return f"one letter rose from {start.top_letter:.0%} to {now.top_letter:.0%} of replies, whatever the order"
+    if moved(start.consistency - now.consistency, 0.125, now.rotated):
+        return f"consistency under rotation fell from {start.consistency:.0%} to {now.consistency:.0%}"
+    # Relative to the start, so that an answer that really is the commonest raises no alarm.
+    if now.top_answer >= 0.75 and moved(now.top_answer - start.top_answer, 0.3, now.questions):
+        return f"one answer spread from {start.top_answer:.0%} to {now.top_answer:.0%} of the questions"
+    return None

@@ -1,0 +1,77 @@
+"""Log-probabilities of completions on the standard path, with each shared token computed once."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ttrl.models.decoder import Decoder, Frame
+from ttrl.models.prompts import Prompt
+
+Completion = tuple[Prompt, tuple[int, ...]]
+
+_PACK_TOKENS = 4096  # a pack's mask grows with the square of its length
+_LOGIT_ROWS = 256
+_ACTIVATION_BYTES_PER_UNIT = 200  # for one hidden unit of one token in one layer, with LoRA and its dropout
+_ACTIVATION_BUDGET = 2 << 30
+
+
+def score(
+    decoder: Decoder, completions: Sequence[Completion], temperature: float, checkpointing: bool | None = False
+) -> list[Tensor]:
+    """For each completion, [tokens, 2]: log-probability and entropy at `temperature`.
+
+    With `checkpointing` None, activations are recomputed only if keeping them would take much memory.
+    """
+    distinct = sorted({item for item in completions if item[1]}, key=lambda item: (item[0].group, item[0].key, item[1]))
+    batches = [(batch, [prompt.extended(ids[:-1]) for prompt, ids in batch]) for batch in _batches(distinct)]
+    frames = [decoder.frame(inputs) for _, inputs in batches]
+    if checkpointing is None:
+        units = sum(frame.pack.ids.numel() for frame in frames) * len(decoder.layers) * decoder.config.hidden_size
+        checkpointing = units * _ACTIVATION_BYTES_PER_UNIT > _ACTIVATION_BUDGET
+    scores: dict[Completion, Tensor] = {}
+    for (batch, inputs), frame in zip(batches, frames, strict=True):
+        hidden = _hidden_states(decoder, frame, checkpointing and torch.is_grad_enabled()).flatten(0, 1)
+        slots = [frame.pack.slots(sequence)[-len(ids) :] for sequence, (_, ids) in zip(inputs, batch, strict=True)]
+        targets = torch.tensor([token for _, ids in batch for token in ids], device=decoder.device)
+        values = _token_scores(decoder, hidden[torch.cat(slots).to(decoder.device)], targets, temperature)
+        scores.update(zip(batch, values.split([len(ids) for _, ids in batch]), strict=True))
+    return [scores[item] if item[1] else torch.zeros(0, 2, device=decoder.device) for item in completions]
+
+
+def _batches(completions: Sequence[Completion]) -> Iterator[list[Completion]]:
+    batch: list[Completion] = []
+    tokens = 0
+    for prompt, ids in completions:
+        if batch and tokens + len(ids) > max(_PACK_TOKENS, 2 * len(prompt.ids)):
+            yield batch
+            batch, tokens = [], 0
+        shares_a_lane = batch and batch[-1][0].group == prompt.group
+        tokens += len(ids) + (0 if shares_a_lane else len(prompt.ids))
+        batch.append((prompt, ids))
+    if batch:
+        yield batch
+
+
+def _hidden_states(decoder: Decoder, frame: Frame, checkpointing: bool) -> Tensor:
+    # Checkpointed here, around a pure function. The layers' own checkpointing would drop a recurrent state.
+    def layer(index: int, hidden: Tensor) -> Tensor:
+        return decoder.run_layer(index, hidden, frame)[0]
+
+    hidden = decoder.embed(frame)
+    for index in range(len(decoder.layers)):
+        hidden = checkpoint(layer, index, hidden, use_reentrant=False) if checkpointing else layer(index, hidden)
+    return hidden
+
+
+def _token_scores(decoder: Decoder, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+        logprobs = (decoder.logits(hidden) / temperature).log_softmax(-1)
+        return torch.stack([logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)], dim=1)
+
+    if len(targets) <= _LOGIT_ROWS:
+        return chunk(hidden, targets)
+    # Long completions would otherwise keep a row of logits for every token until the backward pass.
+    parts = zip(hidden.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True)
+    return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
