@@ -1,0 +1,1 @@
+"""Inference-only methods, selectors, metrics and statistics."""
