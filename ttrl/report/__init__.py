@@ -1,0 +1,1 @@
+"""Tables and the HTML page, from a run folder."""
