@@ -1,0 +1,3 @@
+from ttrl.commands.cli import main
+
+main()
