@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 from conftest import COLOURS, save_noise
 
+from ttrl.commands import cli
 from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.load import load_model, load_prompter
@@ -125,6 +126,11 @@ def shown_letter(request, option):
 
 def pool_of(*answers, **fields):
     return [Rollout("q", str(answer), answer, **fields) for answer in answers]
+
+
+def main(*words):
+    """The `ttrl` command, in this process."""
+    cli.main([str(word) for word in words])
 
 
 def flags(settings):

@@ -41,6 +41,7 @@ def _quieten_libraries() -> None:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    logging.getLogger("transformers.trainer_utils").setLevel(logging.ERROR)  # a notice about token ids that we set
 
 
 def _train(arguments: Sequence[str]) -> None:
@@ -104,6 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(0 if asked else 2)
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY"):
         os.environ.setdefault(name, "1")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it, and it warns of optional kernels
     logger = logging.getLogger("ttrl")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

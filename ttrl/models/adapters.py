@@ -14,6 +14,7 @@ import torch
 
 from ttrl.errors import UserError
 from ttrl.models.load import LoadedModel
+from ttrl.models.lora import use_lean_lora
 
 
 def add_adapter(model: LoadedModel, rank: int, alpha: int, dropout: float, seed: int) -> None:
@@ -26,6 +27,7 @@ def add_adapter(model: LoadedModel, rank: int, alpha: int, dropout: float, seed:
     )
     torch.manual_seed(seed)
     model.module = peft.get_peft_model(model.module, config).eval()
+    use_lean_lora(model.module)
 
 
 def _is_linear(module: torch.nn.Module) -> bool:
@@ -82,6 +84,7 @@ def load_adapter(model: LoadedModel, adapter: Path, trainable: bool = False) -> 
         model.module = peft.PeftModel.from_pretrained(model.module, adapter, is_trainable=trainable).eval()
     except (RuntimeError, ValueError) as error:
         raise UserError(f"The adapter {adapter} does not fit this model: {str(error)[:300]}") from error
+    use_lean_lora(model.module)
 
 
 def save_adapter(model: LoadedModel, folder: Path) -> None:
