@@ -1,5 +1,6 @@
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import filelock
@@ -10,6 +11,8 @@ from PIL import Image
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ.pop("WANDB_MODE", None)
+_CACHES = tempfile.TemporaryDirectory()  # so that the tests leave nothing in the user's own
+os.environ |= {name: f"{_CACHES.name}/{name}" for name in ("HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
 
 settings.register_profile("quick", max_examples=100, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -129,6 +129,11 @@ def read_dataset(source: str, config: str | None, split: str | None) -> list[Row
     try:
         if (folder / "dataset_dict.json").exists() or (folder / "dataset_info.json").exists():
             loaded = datasets.load_from_disk(source)
+        elif folder.is_dir():
+            # Naming the files keys the cache on them. By folder name alone, it would serve a folder's old rows.
+            files = datasets.load_dataset_builder(source, config).config.data_files
+            named = {str(name): list(paths) for name, paths in files.items()}
+            loaded = datasets.load_dataset("parquet", data_files=named, split=split)
         else:
             loaded = datasets.load_dataset(source, config, split=split)
     except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
