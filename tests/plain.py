@@ -137,11 +137,17 @@ def flags(settings):
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
 
-def command(*words, processes=1):
-    if processes == 1:
-        return [sys.executable, "-m", "ttrl", *words]
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
-    return [sys.executable, *launcher, "-m", "ttrl", *words]
+def command(first, *words, processes=1):
+    """`first` is a subcommand of ttrl, or the path of a launch script."""
+    program = [str(first)] if isinstance(first, Path) else ["-m", "ttrl", first]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={processes}",
+    ]
+    return [sys.executable, *launcher * (processes > 1), *program, *words]
 
 
 def run_command(*words, processes=1, expect=0, **options):

@@ -103,7 +103,9 @@ def load(name, rows, **settings):
     files = {table: [{"split": benchmark.split, "path": f"{table}/*.parquet"}] for table in tables}
     card = {"configs": [{"config_name": table, "data_files": entry} for table, entry in files.items()]}
     Path("mirror/README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
-    return load_questions(DataConfig(name, source="mirror", data_config=config if name == "blink" else None, **settings))
+    return load_questions(
+        DataConfig(name, source="mirror", data_config=config if name == "blink" else None, **settings)
+    )
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)

@@ -145,7 +145,11 @@ def test_a_folder_of_photos():
         save_noise(Path("pets", name), number)
     Path("pets/notes.txt").write_text("not a photo")
     found = contents("pets", question="Which?", choices=["big dog", "cat"])
-    assert sorted((name, answer) for name, _, _, answer, _ in found) == [("1.JPG", "B"), ("2.png", "B"), ("3.jpeg", "A")]
+    assert sorted((name, answer) for name, _, _, answer, _ in found) == [
+        ("1.JPG", "B"),
+        ("2.png", "B"),
+        ("3.jpeg", "A"),
+    ]
     assert not load("pets/Cat", question="Which?", choices=["big dog", "cat"]).key
     with pytest.raises(UserError, match="--question"):
         load("pets")
@@ -215,7 +219,9 @@ def test_no_image_is_decoded_at_start_up(questions, monkeypatch):
 
 def test_ttrl_data_prints_a_file_that_reads_back_and_loads_no_model(questions):
     script = "import sys; from ttrl.commands.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    printed = subprocess.run([sys.executable, "-c", script, "data", "--data", questions], capture_output=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", script, "data", "--data", questions], capture_output=True, check=True
+    )
     Path("again.jsonl").write_bytes(printed.stdout)
     assert contents("again.jsonl") == contents(questions) and read_lines("again.jsonl")[1]["half"] == "odd"
 
@@ -235,4 +241,6 @@ def test_a_stratified_subset_is_seeded_proportional_and_keeps_small_strata():
     chosen = stratified_subset(cells, 200, seed=42, minimum=10)
     counts = [sum(name.startswith(language) for name in chosen) for language in sizes]
     assert counts == pytest.approx([114, 76, 10], abs=2) and sum(counts) == 200 and counts[2] == 10
-    assert chosen == stratified_subset(dict(reversed(cells.items())), 200, 42, 10) != stratified_subset(cells, 200, 1, 10)
+    assert (
+        chosen == stratified_subset(dict(reversed(cells.items())), 200, 42, 10) != stratified_subset(cells, 200, 1, 10)
+    )

@@ -56,7 +56,9 @@ def test_one_pass_gives_the_stock_logits(model, tmp_path, path):
     prompts = [model.prompter.prompt(chat, "one group") for chat in chats]
     stream = Prefill(model.decoder, remember=False).run({path: prompts})[path]
     expected = [model.module(**plain.stock_inputs(model, chat)).logits[0, -1] for chat in chats]
-    torch.testing.assert_close(model.decoder.logits(stream.last_tokens(prompts)[0]), torch.stack(expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model.decoder.logits(stream.last_tokens(prompts)[0]), torch.stack(expected), atol=1e-4, rtol=0
+    )
     if model.prompter.family.sees_images:
         assert (expected[2] - expected[4]).abs().max() > 1e-2, "the image must matter, or this test shows little"
 
@@ -74,11 +76,18 @@ def test_every_step_equals_physically_copied_layers(model, tmp_path):
 def test_cached_reuse_equals_an_uncached_computation(model, tmp_path, reuse):
     modes = ("all", "language", "vision", "vision-mean")
     paths = [LayerPath(2, 4, 3, reuse=reuse, tokens=tokens) for tokens in modes]
-    paths += [LayerPath(2, 4, 2, reuse=reuse), LayerPath(1, 2, 2, 0.5, reuse), LayerPath(6, 8, 2, reuse=reuse), STANDARD]
+    paths += [
+        LayerPath(2, 4, 2, reuse=reuse),
+        LayerPath(1, 2, 2, 0.5, reuse),
+        LayerPath(6, 8, 2, reuse=reuse),
+        STANDARD,
+    ]
     rollouts = sample(model, tmp_path, [Variant(path, at % 3, HOT) for at, path in enumerate(paths)])
     assert max(rollout.tokens for rollout in rollouts) == 5
     for rollout in rollouts:
-        assert_matches(rollout, plain.uncached_logits(model, rollout.request.chat, rollout.request.path, rollout.token_ids))
+        assert_matches(
+            rollout, plain.uncached_logits(model, rollout.request.chat, rollout.request.path, rollout.token_ids)
+        )
 
 
 def test_a_pool_in_one_batch_equals_its_variants_one_by_one(model, tmp_path):
@@ -127,7 +136,9 @@ def test_beam_search_returns_distinct_beams_best_first(model, tmp_path):
 
 def test_the_checkpoints_sampling_settings_are_ignored(smol, tmp_path):
     assert smol.module.generation_config.top_k == 1
-    assert len({rollout.token_ids for rollout in sample(smol, tmp_path, [Variant(sampling=Sampling(1.0))] * 16)[:16]}) > 4
+    assert (
+        len({rollout.token_ids for rollout in sample(smol, tmp_path, [Variant(sampling=Sampling(1.0))] * 16)[:16]}) > 4
+    )
 
 
 @pytest.mark.parametrize(

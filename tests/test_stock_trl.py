@@ -102,7 +102,10 @@ def test_logprobs_loss_and_gradients_equal_stock_trl(checkpoint, tmp_path, famil
     close(policy_logprobs(ours, batch), policy_logprobs(stock, expected))
     close(*(b["ref_per_token_logps"] * b["completion_mask"] for b in (batch, expected)))
     close(batch["advantages"], expected["advantages"])
-    (loss, gradients), (stock_loss, stock_gradients) = loss_and_gradients(ours, batch), loss_and_gradients(stock, expected)
+    (loss, gradients), (stock_loss, stock_gradients) = (
+        loss_and_gradients(ours, batch),
+        loss_and_gradients(stock, expected),
+    )
     close(loss, stock_loss, atol=1e-6)
     close(gradients, stock_gradients, atol=1e-5)
     assert loss > 1e-5 and all(gradient.any() for gradient in gradients.values())

@@ -39,7 +39,9 @@ def make_tokenizer(end, special, named=None, **options):
 def _text(tokenizer, **more):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
     ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
-    return sizes | ids | {"vocab_size": len(tokenizer), "num_hidden_layers": LAYERS, "tie_word_embeddings": False} | more
+    return (
+        sizes | ids | {"vocab_size": len(tokenizer), "num_hidden_layers": LAYERS, "tie_word_embeddings": False} | more
+    )
 
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -87,7 +87,7 @@ class TrainConfig(RunConfig):
         preflight: Look at the first pools, and stop if training cannot work.
         guard: Stop when the model starts to collapse, and keep the last healthy adapter.
         check_every: Steps between two checks by the guard, and two checkpoints.
-        balance: Discount a favourite answer on questions that cannot rotate. Default: as rotate.
+        balance: Discount a favourite answer on questions whose options do not rotate. Default: as rotate.
         base_vote: Also score the base model's majority vote on the held-out questions.
         lora_rank: The adapter's rank.
         lora_alpha: Its scale.

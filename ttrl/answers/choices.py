@@ -17,13 +17,15 @@ _FILLER = re.compile(
 )
 _LEADING = re.compile(rf"(?P<open>[(\[{{（<]\s?)?(?P<label>{_LABEL})(?![A-Za-zА-я\d_]|['’-]\w|\.[A-Za-z]\.)")
 _SECOND_LABEL = re.compile(
-    r"[)\]]?\s{0,2}(?:(?:,|/|&|,? ?\b(?:or|and|или|и)\b)\s{0,2}(?:[Oo]ption )?(?P<bare>[A-ZА-Е])(?=\s?(?:[.,/)\n]|$|or\b|and\b|are\b))"
+    r"[)\]]?\s{0,2}(?:(?:,|/|&|,? ?\b(?:or|and|или|и)\b)\s{0,2}(?:[Oo]ption )?"
+    r"(?P<bare>[A-ZА-Е])(?=\s?(?:[.,/)\n]|$|or\b|and\b|are\b))"
     r"|(?:,|/|\bor\b|\band\b)?\s{0,2}\((?P<wrapped>[A-ZА-Е])\)(?=\s?(?:[.,/(\n]|$|or\b|and\b|are\b)))"
 )
 _VERB = re.compile(r" {1,2}(?:is|was|would|seems|appears|because|since|as|matches|fits|has|best|and|or|but)\b")
 _MENTION = re.compile(r"(?<![\w)])\(([A-ZА-Е])\)|\b(?:[Oo]ption|[Cc]hoice|[Aa]nswer|[Ll]etter) \(?([A-ZА-Е])\b")
 _REJECTED_AFTER = re.compile(
-    r"[^.,;\n]{0,30}?\b(?:is|are|was|seems|would be) (?:\w{1,12} )?(?:incorrect|wrong|false|ruled out|unlikely|impossible)"
+    r"[^.,;\n]{0,30}?\b(?:is|are|was|seems|would be) (?:\w{1,12} )?"
+    r"(?:incorrect|wrong|false|ruled out|unlikely|impossible)"
     r"|\)? (?:is not|isn't|does not|doesn't|cannot|can't)\b",
     re.IGNORECASE,
 )
@@ -34,7 +36,8 @@ _REJECTED_BEFORE = re.compile(
 )
 _CONCLUSION = re.compile(r"\W{0,4}(?:therefore|thus|so|hence|in conclusion|overall|based on|given|considering)\b", re.I)
 _AFFIRMED = re.compile(
-    r"(?<![\w'])\(?([A-Z])\)?\*{0,2} is (?:the )?(?:correct|right|best)(?: answer| option| choice| one)?(?= ?[.,!\n]|$| because)"
+    r"(?<![\w'])\(?([A-Z])\)?\*{0,2} is (?:the )?(?:correct|right|best)(?: answer| option| choice| one)?"
+    r"(?= ?[.,!\n]|$| because)"
 )
 _EDGE = 1500  # without a cue, a reply commits at its start or at its end
 

@@ -17,7 +17,8 @@ _END_TOKEN = re.compile(r"</s>|<\|[a-z_]{1,20}\|>|<end_of_(?:turn|utterance)>")
 _COMMITMENT = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s{0,3}\{)|<answer>"
     r"|(?P<label>\b(?:answer|ответ|отговор|одговор|odgovor|antwort|réponse|respuesta|risposta|odpowiedź|válasz)"
-    r"""[*_"' ]{0,5}[:：=]|答案\s?[:：是为]{1,2}|故选|(?:الإجابة|الجواب)\s?:|^#{1,4} ?(?:final )?answer\b|^#### (?=-?\d))"""
+    r"""[*_"' ]{0,5}[:：=]|答案\s?[:：是为]{1,2}|故选|(?:الإجابة|الجواب)\s?:"""
+    r"""|^#{1,4} ?(?:final )?answer\b|^#### (?=-?\d))"""
     r"|\b(?:answers?\b(?: (?:to|for|from|among|that|which|based|here|choice|option)\b[^.\n:]{0,80}?)?"
     r"|(?:correct|right|best|final|closest|likely|appropriate|accurate|suitable|my) (?:option|choice|match|letter)\b"
     r"(?: (?:to|for|from|among|that|which|based|here)\b[^.\n:]{0,80}?)?)"

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -20,9 +20,7 @@ from ttrl.data.scoring import is_correct
 from ttrl.data.split import hold_out
 from ttrl.data.types import AnswerKey, Question, QuestionSet
 from ttrl.errors import UserError
-from ttrl.lru import Lru
 from ttrl.models.adapters import add_adapter, load_adapter, restore_adapter, save_adapter
-from ttrl.models.encoder import Encoding
 from ttrl.models.load import LoadedModel
 from ttrl.plugins import load_plugin
 from ttrl.processes import world
@@ -39,6 +37,9 @@ from ttrl.training.supervisor import Supervisor
 from ttrl.training.trainer import LabelFreeTrainer
 
 ADAPTER, CHECKPOINTS = "adapter", "checkpoints"
+_ANSWER_REWARDS = ("majority", "frequency", "gated", "frozen", "gold")
+
+Share = Callable[[LoadedModel, Policies], Policies]
 
 logger = logging.getLogger(__name__)
 
@@ -67,22 +68,20 @@ def _check_data(config: TrainConfig, data: QuestionSet) -> None:
                 raise UserError(f"--reward gold needs answers, and question {question.id} has none.")
 
 
-def run_training(config: TrainConfig, encodings: Lru[Encoding] | None = None) -> dict[str, Any]:
-    """`encodings` lets several runs of one model and pixel budget share their encoded images."""
+def run_training(config: TrainConfig, share: Share = lambda _, policies: policies) -> dict[str, Any]:
+    """`share` is called once the model is loaded, so that a series of runs can attach common caches."""
     config = resolve_training(config)
     choose_reward(config, {})
     with open_session(config, "train", partial(_check_data, config)) as session:
         if not session.run.notes.get("sampled"):
             with contextlib.ExitStack() as stack:
-                _train_and_score(stack, session, encodings)
+                _train_and_score(stack, session, share)
         if session.run.is_writer:
             shutil.rmtree(session.run.path / CHECKPOINTS, ignore_errors=True)
         return finish(session.run)
 
 
-def _train_and_score(
-    stack: contextlib.ExitStack, session: Session[TrainConfig], encodings: Lru[Encoding] | None
-) -> None:
+def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig], share: Share) -> None:
     config, run = session.config, session.run
     adapt, held_out = hold_out(session.data.questions, config.adapt, config.seed)
     logger.info("Training on %d questions; %d are held out.", len(adapt), len(held_out))
@@ -92,13 +91,11 @@ def _train_and_score(
     )
     with run.timing("load"):
         model = load_weights(config, session.prompter)
-        if encodings is not None:
-            model.decoder.encoder.cache = encodings
         if session.adapter:
             load_adapter(model, session.adapter, trainable=True)
         else:
             add_adapter(model, config.lora_rank, config.lora_alpha, config.lora_dropout, config.seed)
-        policies = open_policies(stack, config, model, session.adapter, scratch)
+        policies = share(model, open_policies(stack, config, model, session.adapter, scratch))
     pool = session.pool(policies.initial, config.votes or size, adapt)
 
     if "training" in run.notes:
@@ -106,13 +103,15 @@ def _train_and_score(
         policies.publish()
     else:
         visits = schedule(adapt, recipe.visit_count(arguments, len(adapt), config.epochs), config.seed)
+        unrotated = [question for question in adapt if not (config.rotate and question.can_rotate)]
         groups = GroupSampler(
             session.sampler(policies.current),
             pool,
             size,
             choose_reward(config, session.data.key),
             session.sampler(policies.initial) if config.reward == "frozen" else None,
-            Favourites(**run.notes.get("favourites", {})) if config.balance else None,
+            Favourites(unrotated, run.notes.get("favourites")) if config.balance else None,
+            config.reward in (*_ANSWER_REWARDS, "random"),
         )
         if config.preflight and "preflight" not in run.notes:
             _preflight(session, groups, visits)
@@ -127,7 +126,7 @@ def _train_and_score(
 
 
 def _favourites(groups: GroupSampler) -> dict[str, Any]:
-    return {"favourites": vars(groups.favourites)} if groups.favourites else {}
+    return {"favourites": groups.favourites.state} if groups.favourites else {}
 
 
 def _preflight(session: Session[TrainConfig], groups: GroupSampler, visits: Sequence[Visit]) -> None:
@@ -141,7 +140,7 @@ def _preflight(session: Session[TrainConfig], groups: GroupSampler, visits: Sequ
         *(100 * share for share in (found.unreadable, found.truncated, found.agreement, found.signal)),
         tqdm.format_interval(found.expected_seconds),
     )
-    reads_answers = session.config.reward in ("majority", "frequency", "gated", "frozen", "gold")
+    reads_answers = session.config.reward in _ANSWER_REWARDS
     if obstacle := found.obstacle(reads_answers):
         raise UserError(f"Training cannot work: {obstacle} (--preflight false trains anyway.)")
     if reads_answers and found.unreadable > WORRYING_UNREADABLE:

@@ -17,14 +17,19 @@ from ttrl.models.load import LoadedModel
 from ttrl.models.lora import use_lean_lora
 
 
-def add_adapter(model: LoadedModel, rank: int, alpha: int, dropout: float, seed: int) -> None:
-    """A new adapter on every projection inside the decoder layers. PEFT keeps its weights in fp32."""
+def lora_config(model: LoadedModel, rank: int, alpha: int, dropout: float) -> peft.LoraConfig:
+    """For every projection inside the decoder layers."""
     projections = {name for layer in model.decoder.layers for name, part in layer.named_modules() if _is_linear(part)}
     # Anchored at the decoder: the vision tower has projections of the same names.
     pattern = rf"{re.escape(model.prompter.family.decoder)}\.layers\.\d+\.({'|'.join(sorted(projections))})"
-    config = peft.LoraConfig(
+    return peft.LoraConfig(
         r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=pattern, task_type="CAUSAL_LM"
     )
+
+
+def add_adapter(model: LoadedModel, rank: int, alpha: int, dropout: float, seed: int) -> None:
+    """PEFT keeps a new adapter's weights in fp32."""
+    config = lora_config(model, rank, alpha, dropout)
     torch.manual_seed(seed)
     model.module = peft.get_peft_model(model.module, config).eval()
     use_lean_lora(model.module)

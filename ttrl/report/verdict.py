@@ -47,9 +47,7 @@ def _training(summary: Mapping[str, Any]) -> list[str]:
 def _evaluation(summary: Mapping[str, Any]) -> list[str]:
     metrics = summary["metrics"]
     if not summary["labelled"]:
-        return [
-            f"{summary['questions']} questions answered, in predictions.jsonl. With no answer key, there is no accuracy."
-        ]
+        return [f"{summary['questions']} answers are in predictions.jsonl. With no answer key, there is no accuracy."]
     name = next(name for name in ("selected", "majority", "greedy") if name in metrics)
     label = {
         "selected": f"The {summary['selector']} selector",
@@ -58,7 +56,8 @@ def _evaluation(summary: Mapping[str, Any]) -> list[str]:
     }
     low, high = summary["intervals"][name]
     sentences = [
-        f"{label[name]} gets {metrics[name]:.1%} of {summary['labelled']} questions right (95% interval {low:.1%} to {high:.1%})."
+        f"{label[name]} gets {metrics[name]:.1%} of {summary['labelled']} questions right "
+        f"(95% interval {low:.1%} to {high:.1%})."
     ]
     if len(summary["coverage"]) > 1:
         last = summary["coverage"][-1]

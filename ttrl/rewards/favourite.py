@@ -1,40 +1,49 @@
-"""Keeps a favourite answer from winning every vote, on questions whose options cannot rotate."""
+"""Keeps a favourite answer from winning every vote, on questions whose options do not rotate."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ttrl.data.types import Question
 from ttrl.rollouts.types import Rollout
+
+Shares = dict[str, dict[str, float]]  # by question, each answer's share of a pool
 
 _MIN_QUESTIONS = 5
 
 
 class Favourites:
-    """Discounts a vote by how far its answer is over-represented on the other questions."""
+    """Discounts a vote by how far its answer is over-represented on the other questions.
 
-    def __init__(
-        self, first: dict[str, dict[str, float]] | None = None, latest: dict[str, dict[str, float]] | None = None
-    ):
-        self.first = first or {}  # by question: each answer's share of its first pool
-        self.latest = latest or {}
+    A letter that is only a position should be no commoner than any other. An answer with a meaning of its own may
+    really be the commonest, so it is held to its share of the first pools.
+    """
+
+    def __init__(self, questions: Sequence[Question], state: Mapping[str, Shares] | None = None) -> None:
+        self._names = {question.id for question in questions}
+        option_lists = Counter(question.choices for question in questions)
+        self._positional = {
+            question.id
+            for question in questions
+            if question.options_in_image or (question.choices and 2 * option_lists[question.choices] <= len(questions))
+        }
+        self.state = dict(state or {"first": {}, "latest": {}})
 
     def observe(self, question: Question, rollouts: Sequence[Rollout]) -> None:
-        if not question.can_rotate:
+        if question.id in self._names:
             counts = Counter(rollout.answer for rollout in rollouts if rollout.answer)
-            self.latest[question.id] = {answer: count / len(rollouts) for answer, count in counts.items()}
-            self.first.setdefault(question.id, self.latest[question.id])
+            shares = {answer: count / len(rollouts) for answer, count in counts.items()}
+            self.state["latest"][question.id] = shares
+            self.state["first"].setdefault(question.id, shares)
 
     def weigh(self, question: Question, rollouts: Sequence[Rollout]) -> None:
-        others = [name for name in self.latest if name != question.id]
-        if question.can_rotate or len(others) < _MIN_QUESTIONS:
-            return
-        for rollout in rollouts:
-            if rollout.answer:
-                rollout.weight *= self._weight(question, rollout.answer, others)
+        others = [name for name in self.state["latest"] if name != question.id]
+        if question.id in self._names and len(others) >= _MIN_QUESTIONS:
+            for rollout in rollouts:
+                if rollout.answer:
+                    rollout.weight *= self._weight(question, rollout.answer, others)
 
     def _weight(self, question: Question, answer: str, others: Sequence[str]) -> float:
-        now = sum(self.latest[name].get(answer, 0.0) for name in others)
-        fair = sum(self.first[name].get(answer, 0.0) for name in others)
-        if question.choices:
+        now, fair = (sum(self.state[when][name].get(answer, 0.0) for name in others) for when in ("latest", "first"))
+        if question.id in self._positional:
             fair = len(others) / len(question.choices)
         return min(1.0, (fair + 1) / (now + 1))

@@ -15,6 +15,8 @@ from ttrl.rollouts.types import GREEDY, Rollout, Variant
 
 QUESTIONS = 16
 _QUESTIONS_A_ROUND = 4
+_PATHS_A_STAGE = 8
+_DAMPED = 0.5
 _TOKENS_FOR_A_LETTER = 4
 MIN_READABLE = 0.9
 MIN_AGREEMENT_OVER_CHANCE = 0.6  # of the way from chance to certainty
@@ -34,10 +36,10 @@ class Trial:
 
 
 def candidates(layer_count: int, reuse: Reuse, tokens: Tokens) -> list[LayerPath]:
-    """The paper's paths, then windows of three layers spread over the rest of the decoder."""
+    """The paper's paths, then windows of three layers over the rest of the decoder, each in full and damped."""
     starts = range(6, layer_count - 1, max(1, layer_count // 15))
-    paths = paper_paths(reuse, tokens)[1:] + [LayerPath(a, a + 2, 2, reuse=reuse, tokens=tokens) for a in starts]
-    return [path for path in paths if path.last <= layer_count]
+    deeper = [LayerPath(a, a + 2, 2, strength, reuse, tokens) for a in starts for strength in (1.0, _DAMPED)]
+    return [path for path in paper_paths(reuse, tokens)[1:] + deeper if path.last <= layer_count]
 
 
 def screen(
@@ -45,7 +47,7 @@ def screen(
 ) -> tuple[list[LayerPath], list[Trial]]:
     """The standard path and up to `wanted` of `paths`, with the evidence."""
     questions = questions[:QUESTIONS]
-    if sampler.wording.prefill and not sampler.wording.reasoning and all(question.choices for question in questions):
+    if sampler.wording.is_direct and all(question.choices for question in questions):
         # A path that babbles would otherwise cost a full-length reply to reject.
         sampler = replace(sampler, wording=replace(sampler.wording, max_new_tokens=_TOKENS_FOR_A_LETTER))
     standard = [pool[0] for pool in _ask(sampler, questions, [STANDARD])]
@@ -57,11 +59,22 @@ def screen(
     chance = sum(1 / len(q.choices) if q.choices else min(commonest, 0.5) for q, _ in usable) / len(usable)
     bar = chance + MIN_AGREEMENT_OVER_CHANCE * (1 - chance)
 
+    trials: list[Trial] = []
+    stages = range(0, len(paths), _PATHS_A_STAGE)
+    for start in tqdm(stages, "Screening paths", disable=not world().is_main_process, leave=False):
+        trials += _try(sampler, usable, paths[start : start + _PATHS_A_STAGE], bar)
+        if sum(not trial.verdict and trial.agreed < trial.asked for trial in trials) >= wanted:
+            break
+    return [STANDARD, *_choose(trials, wanted)], trials
+
+
+def _try(
+    sampler: Sampler, answered: Sequence[tuple[Question, str]], paths: Sequence[LayerPath], bar: float
+) -> list[Trial]:
     trials = [Trial(path) for path in paths]
-    rounds = range(0, len(usable), _QUESTIONS_A_ROUND)
-    for start in tqdm(rounds, "Screening paths", disable=not world().is_main_process, leave=False):
+    for start in range(0, len(answered), _QUESTIONS_A_ROUND):
         alive = [trial for trial in trials if not trial.verdict]
-        asked = usable[start : start + _QUESTIONS_A_ROUND]
+        asked = answered[start : start + _QUESTIONS_A_ROUND]
         pools = _ask(sampler, [question for question, _ in asked], [trial.path for trial in alive])
         for pool, (_, expected) in zip(pools, asked, strict=True):
             for trial, rollout in zip(alive, pool, strict=True):
@@ -69,11 +82,11 @@ def screen(
                 trial.readable += rollout.answer is not None
                 trial.agreed += rollout.answer is not None and same_answer(rollout.answer, expected)
         for trial in alive:  # drop a path as soon as it can no longer pass
-            if trial.asked - trial.readable > (1 - MIN_READABLE) * len(usable):
+            if trial.asked - trial.readable > (1 - MIN_READABLE) * len(answered):
                 trial.verdict = "dropped: unreadable"
-            elif trial.asked - trial.agreed > (1 - bar) * len(usable) + 1e-9:
+            elif trial.asked - trial.agreed > (1 - bar) * len(answered) + 1e-9:
                 trial.verdict = "dropped: disagrees with the standard path"
-    return [STANDARD, *_choose(trials, wanted)], trials
+    return trials
 
 
 def _ask(sampler: Sampler, questions: Sequence[Question], paths: Sequence[LayerPath]) -> list[list[Rollout]]:

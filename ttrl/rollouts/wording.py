@@ -29,6 +29,10 @@ class Wording:
     max_new_tokens: int | None = None
     prefill: bool = True  # start a direct reply with the cue, so that its first token is the answer
 
+    @property
+    def is_direct(self) -> bool:
+        return self.prefill and not self.reasoning
+
     def chat(self, question: Question) -> Chat:
         if self.reasoning:
             closer = f'Reason step by step. End with the line "Answer: X", where X is {_FINAL_FORM[question.kind]}.'
@@ -39,6 +43,6 @@ class Wording:
     def token_limit(self, question: Question) -> int:
         if self.max_new_tokens:
             return self.max_new_tokens
-        if self.reasoning or not self.prefill:
+        if not self.is_direct:
             return 1024
         return 32 if question.choices else 256

@@ -9,7 +9,7 @@ from ttrl.errors import UserError
 from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.functions import Reward
 from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.sampler import Sampler
+from ttrl.rollouts.sampler import Sampler, unrotate
 from ttrl.rollouts.types import Rollout
 from ttrl.seeds import derive_seed
 
@@ -43,6 +43,7 @@ class GroupSampler:
     reward: Reward
     frozen_voter: Sampler | None = None  # if given, its rollouts vote in place of the policy's
     favourites: Favourites | None = None
+    answer_token_only: bool = False  # for rewards that depend on the answer alone
 
     def sample(self, visits: Sequence[Visit]) -> list[list[Rollout]]:
         questions, epochs = [visit.question for visit in visits], [visit.epoch for visit in visits]
@@ -71,6 +72,15 @@ class GroupSampler:
             raise UserError(f"The reward must give {len(group)} finite numbers for {visit.question.id}, not {rewards}.")
         for rollout, value in zip(group[: self.size], rewards, strict=False):
             rollout.reward = float(value)
+            if self.answer_token_only and self._opens_with_its_letter(visit.question, rollout):
+                # What follows the letter, a full stop or the end of the turn, earned nothing and would only add noise.
+                rollout.token_ids = rollout.token_ids[:1]
+
+    def _opens_with_its_letter(self, question: Question, rollout: Rollout) -> bool:
+        if not (question.choices and rollout.answer and self.policy.wording.is_direct):
+            return False
+        first = self.policy.engine.prompter.tokenizer.decode(rollout.token_ids[:1]).strip()
+        return first in question.letters and unrotate(question, first, rollout.shift) == rollout.answer
 
     def observe(self, visits: Sequence[Visit], groups: Sequence[Sequence[Rollout]]) -> None:
         """Called with the groups of every process, so that all of them weigh the next votes alike."""

@@ -20,6 +20,7 @@ class Vitals:
     questions: int
     rotated: int  # how many of them were asked in several orders
     unreadable: float
+    # These two count readable replies only, so that learning the format raises no alarm.
     top_answer: float  # the share of questions that get the commonest answer
     top_letter: float  # the share of rotated replies with the commonest letter; 1/options if there is no bias
     consistency: float  # the share of a question's orders that give its commonest option
@@ -57,13 +58,12 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
                 if rollout.answer:
                     shown = (question.letters.index(rollout.answer) - rollout.shift) % len(question.choices)
                     letters[shown] += 1
-    rotated_replies = sum(len(pool) for pool in pools if len(pool) > 1)
     return Vitals(
         questions=len(questions),
         rotated=len(agreements),
         unreadable=sum(sum(r.answer is None for r in pool) / len(pool) for pool in pools) / len(pools),
-        top_answer=max(answers.values(), default=0) / len(questions),
-        top_letter=max(letters.values(), default=0) / max(1, rotated_replies),
+        top_answer=max(answers.values(), default=0) / max(1, answers.total()),
+        top_letter=max(letters.values(), default=0) / max(1, letters.total()),
         consistency=sum(agreements) / max(1, len(agreements)),
     )
 

@@ -44,7 +44,7 @@ class Preflight:
 def preflight(sampler: GroupSampler, visits: Sequence[Visit]) -> Preflight:
     groups: list[list[Rollout]] = []
     started = time.perf_counter()
-    # Look further only while there is no signal: no step would be taken, so these are the pools that training would see.
+    # Look further only while there is no signal: with no step taken, training would see these very pools.
     while len(groups) < min(len(visits), _LONGEST_LOOK) and not any(map(has_signal, groups)):
         batch = visits[len(groups) : len(groups) + _FIRST_LOOK]
         groups += spread(sampler.sample, batch)

@@ -115,7 +115,7 @@ class LabelFreeTrainer(GRPOTrainer):
         }
 
     def _generate(self, prompts: list[str]) -> tuple[Any, ...]:
-        # TRL shuffles `images` along with the rows and hands them to the scoring call, so each row's prompt rides there.
+        # TRL shuffles `images` along with the rows and hands them to the scoring call, so the prompts ride there.
         return (*super()._generate(prompts)[:-1], self._prompts())
 
     def label_free(self, log_extra: Callable[[str, list[Any]], None], **_: Any) -> list[float | None]:

@@ -1,0 +1,10 @@
+# EXAMS-V paper, Table 1: the temperature sweep.
+model: Qwen/Qwen3.5-4B
+data: exams-v
+method: sc
+reasoning: true
+n: 8
+max_new_tokens: 2048
+temperature: 0.9
+top_p: 0.95
+repair: none

@@ -1,0 +1,95 @@
+"""report.html in a real browser."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import read_lines, write_lines
+from playwright.sync_api import expect, sync_playwright
+
+import ttrl
+
+HOSTILE = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> {{ 7 * 7 }} <b>bold</b>'
+ENGINE = (
+    "from ttrl.rollouts.types import Reply\n"
+    "class Engine:\n"
+    "    def __init__(self, config, prompter):\n        self.prompter = prompter\n"
+    "    def generate(self, requests):\n"
+    f"        return [Reply({HOSTILE!r} + ' Answer: ' + 'ABCD'[r.seed % 4]) for r in requests]\n"
+)
+
+
+@pytest.fixture
+def open_report():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    problems = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program, args=offline).new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
+
+        def visit(run):
+            page.goto(Path(run, "report.html").resolve().as_uri())
+            return page
+
+        yield visit
+    assert not problems
+
+
+def test_text_stays_text_and_the_filters_work(quick, tmp_path, open_report):
+    Path("hostile.py").write_text(ENGINE)
+    rows = [row | {"question": HOSTILE, HOSTILE: f"<i>{row['half']}"} for row in read_lines(quick["data"])]
+    data = write_lines(tmp_path / "data/hostile.jsonl", rows)
+    summary = ttrl.evaluate(**quick | {"data": data}, engine="hostile.py:Engine", output="run")
+    page = open_report("run")
+    expect(page.locator("h1")).to_have_text(summary["verdict"])
+    expect(page.locator(".question").first).to_have_text(HOSTILE)
+    page.locator(".card summary").first.click()
+    expect(page.locator(".card pre").first).to_contain_text(HOSTILE)
+    assert page.evaluate("window.ran") is None and page.locator("b, i").count() == 0
+    assert page.locator(".card img").first.evaluate("image => image.naturalWidth") == 40
+    assert page.locator("polyline").count() == 4
+
+    gold = {row["id"]: row["answer"] for row in rows}
+    first = {row["question_id"]: row["answer"] for row in reversed(read_lines("run/rollouts.jsonl"))}
+    right = {
+        row["question_id"]: row["answer"] == gold[row["question_id"]] for row in read_lines("run/predictions.jsonl")
+    }
+    expected = {
+        "wrong": [name for name in gold if not right[name]],
+        "fixed": [name for name in gold if right[name] and first[name] != gold[name]],
+        "broken": [name for name in gold if not right[name] and first[name] == gold[name]],
+    }
+    for tag, names in expected.items():
+        page.click(f"button[value={tag}]")
+        assert [text.split()[0] for text in page.locator(".card .note").all_inner_texts()] == names
+
+
+def test_a_training_report_has_each_questions_votes_over_time(quick, open_report):
+    ttrl.train(**quick, adapt=3, limit=5, epochs=2, output="run")
+    page = open_report("run")
+    expect(page.locator("table").first).to_contain_text("from replies that became readable")
+    page.click("button[value='trained on']")
+    expect(page.locator(".card")).to_have_count(3)
+    expect(page.locator(".card").first.locator("summary", has_text="Epoch")).to_have_count(2)
+
+
+def test_five_thousand_questions_are_shown_a_page_at_a_time(quick, checkpoint, open_report):
+    Path("many.py").write_text(ENGINE.replace(repr(HOSTILE), "''"))
+    rows = [{"question": f"Number {number}?", "choices": list("wxyz"), "answer": "A"} for number in range(5000)]
+    settings = {"data": write_lines("many.jsonl", rows), "model": checkpoint("text"), "batch_size": 1000}
+    ttrl.evaluate(**quick | settings, engine="many.py:Engine", n=2, output="run")
+    page = open_report("run")
+    expect(page.locator("#position")).to_have_text("1–20 of 5000")
+    assert page.locator("*").count() < 2000
+    page.click("#next")
+    expect(page.locator(".question").first).to_have_text("Number 20?")
+    page.fill("#search", "number 4999")
+    expect(page.locator(".card")).to_have_count(1)
+    assert json.loads(Path("run/summary.json").read_text())["questions"] == 5000
