@@ -47,6 +47,7 @@ def train(config: ttrl.TrainConfig) -> dict[str, Any]:
     seconds = sum(summary["seconds"].get(phase, 0) for phase in ("screen", "preflight", "train"))
     return {
         "seconds": seconds / len(groups),
+        "guard": summary["seconds"]["guard"] / len(groups),
         "prompts": len(groups),
         "updates": summary["training"]["updates"] / len(groups),
         "tokens": fmean(map(max, groups.values())),
@@ -168,6 +169,7 @@ def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
         f"\nPeak memory in training: peer {stock['peak_gb']:.1f} GB, temperature {plain['peak_gb']:.1f} GB, "
         f"arch {reuse['peak_gb']:.1f} GB.\nPrompts trained on: peer {stock['prompts']}, ttrl {plain['prompts']}; "
         f"groups with an update: temperature {plain['updates']:.0%}, arch {reuse['updates']:.0%}.\n"
+        f"The guard, which the peer lacks, takes {plain['guard']:.2f} s and {reuse['guard']:.2f} s a prompt of those.\n"
         f"One image {unit['image']:.3f} s, one prompt pass {unit['prompt']:.3f} s, one token {unit['token']:.3f} s.\n"
         f"Paths: {', '.join(sampled['paths'])}. Their greedy replies equal the peer's: {sampled['arch']['same']:.0%}."
     )

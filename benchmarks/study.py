@@ -39,6 +39,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "flowers/random-control": {"reward": "random", "guard": False},
     "flowers/temperature-unrotated": {"rotate": False},
     "flowers/arch-unrotated": {"rollouts": "arch", "rotate": False},
+    "flowers/temperature-rate-4e-5": {"grpo": {"learning_rate": 4e-5}},
     "shapes/temperature": {},
     "shapes/arch": {"rollouts": "arch"},
     "flowers/temperature-unrotated-balanced": {"rotate": False, "balance": True},

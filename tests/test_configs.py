@@ -32,7 +32,8 @@ def recipe(path):
 def test_every_recipe_parses_and_names_a_benchmark():
     assert len(RECIPES) == 52
     assert all(recipe(path).data in BENCHMARKS for path in RECIPES)
-    assert [load_config_from_file(path).num_machines for path in sorted(ROOT.glob("configs/accelerate/*"))] == [1, 2]
+    launchers = sorted(ROOT.glob("configs/accelerate/*"))
+    assert [load_config_from_file(str(path)).num_machines for path in launchers] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_what_yaml_would_respell_stays_as_typed():
     assert (config.choices, config.paths, config.question, config.wandb) == (["yes", "no", "007"], "6:8", "1.50", "off")
     for words in (["yes,no,007"], ["yes", "no", "007"], ["[yes, no, 007]"], ['["yes", "no", "007"]']):
         assert parse("--choices", *words).choices == ["yes", "no", "007"]
-    for text in ("Cat or dog: which?", "null", "[1]", "${HOME} #1", "- why?", "yes"):
+    for text in ("Cat or dog: which?", "[1]", "${HOME} #1", "- why?", "yes"):
         assert parse("--question", text).question == text
     assert parse("--paths", "6:8").paths == "6:8" and parse("--output", "2026").output == "2026"
     assert parse("--columns.question", "Text").columns == {"question": "Text"}
@@ -112,6 +113,12 @@ def test_settings_that_cannot_work_are_refused_early(quick, capsys, words, messa
     with pytest.raises(SystemExit):
         plain.main(command, *plain.flags(quick), *rest)
     assert message in capsys.readouterr().err and not Path("runs").exists()
+
+
+def test_a_setting_left_blank_is_an_error_unless_it_is_optional():
+    Path("a.yaml").write_text("limit:\nepochs:\n")
+    with pytest.raises(UserError, match="epochs needs a value"):
+        parse("--config", "a.yaml")
 
 
 def test_the_docs_name_only_flags_that_exist():

@@ -113,6 +113,11 @@ def test_options_that_cite_others_stay_in_order(last):
     assert Question("q", "Which?", (), ("one", "two", "three", "A big dog")).can_rotate
 
 
+def test_a_question_column_of_another_name_is_pointed_out(rows, caplog):
+    assert load(write_lines("q.jsonl", [{"image": "a.png", "query": "What?"}])).questions[0].text == ""
+    assert "--columns.question" in caplog.text
+
+
 def test_ttrv_and_ttrl_files():
     save_noise(Path("photos/ai2d/7.png"))
     prompt = "<image> \nChoose the correct option's letter.\nWhich?\nA. moon\nB. sun"

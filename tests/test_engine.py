@@ -11,7 +11,7 @@ import transformers
 
 from ttrl.errors import UserError
 from ttrl.models.prompts import Chat
-from ttrl.rollouts import decode
+from ttrl.rollouts import decode, prefill
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.paths import STANDARD, LayerPath, paper_paths
 from ttrl.rollouts.prefill import Prefill
@@ -100,6 +100,23 @@ def test_a_pool_in_one_batch_equals_its_variants_one_by_one(model, tmp_path):
         assert alone.logprob == pytest.approx(rollout.logprob, abs=1e-4)
 
 
+def test_paths_that_share_their_last_layer_calls_give_the_same_replies(model, tmp_path, monkeypatch):
+    paths = [
+        STANDARD,
+        LayerPath(1, 2, 2),
+        LayerPath(1, 2, 3),
+        LayerPath(3, 5, 2, reuse="every-step"),
+        LayerPath(6, 8, 2),
+    ]
+    pool, calls, replies = [Variant(path, at % 4, HOT) for at, path in enumerate(paths)], Counter(), []
+    with model.decoder.layers[5].register_forward_pre_hook(lambda *_: calls.update([prefill._SMALL_BATCH_TOKENS])):
+        for limit in (0, 10**6):
+            monkeypatch.setattr(prefill, "_SMALL_BATCH_TOKENS", limit)
+            replies.append(sample(model, tmp_path, pool))
+    assert [r.token_ids for r in replies[0]] == [r.token_ids for r in replies[1]] and calls[10**6] < calls[0]
+    assert [r.logprob for r in replies[0]] == pytest.approx([r.logprob for r in replies[1]], abs=1e-4)
+
+
 def test_image_placeholders_are_never_sampled(model, tmp_path):
     if not model.prompter.family.sees_images:
         assert model.prompter.placeholder_ids == []
@@ -175,7 +192,8 @@ def test_finished_rows_leave_the_batch(smol, tmp_path):
     assert sum(count for count, width in rows if width == 1) == sum(rollout.tokens - 1 for rollout in rollouts)
 
 
-def test_paths_share_layers_and_images_are_encoded_once(smol, tmp_path):
+def test_paths_share_layers_and_images_are_encoded_once(smol, tmp_path, monkeypatch):
+    monkeypatch.setattr(prefill, "_SMALL_BATCH_TOKENS", 0)
     calls = Counter()
     for layer in smol.decoder.layers:
         layer.register_forward_pre_hook(lambda *_: calls.update(["layer"]))

@@ -10,8 +10,6 @@ from pathlib import Path
 import plain
 import pytest
 from conftest import read_lines, save_noise, write_lines
-from wandb.proto import wandb_internal_pb2
-from wandb.sdk.internal.datastore import DataStore
 
 import ttrl
 from ttrl.runs.folder import RunFolder
@@ -51,19 +49,6 @@ def records(run):
     return files, summary | {"seconds": None, "preflight": None}
 
 
-def wandb_history(run):
-    """The ids of the W&B runs in a folder, and the keys that they logged."""
-    files, keys = list(Path(run).glob("wandb/offline-run-*/*.wandb")), set()
-    for file in files:
-        store = DataStore()
-        store.open_for_scan(str(file))
-        with pytest.raises((StopIteration, AssertionError)):  # a killed run's log ends in mid-record
-            while True:
-                record = wandb_internal_pb2.Record.FromString(store.scan_data() or next(iter(())))
-                keys |= {item.key or item.nested_key[0] for item in record.history.item}
-    return {file.stem for file in files}, keys
-
-
 def test_a_killed_and_interrupted_training_run_ends_as_an_unbroken_one(training):
     settings = training | {
         "reward": "fused.py:reward",
@@ -82,9 +67,11 @@ def test_a_killed_and_interrupted_training_run_ends_as_an_unbroken_one(training)
     plain.run_command("train", "--output", "run", "--resume", "true", stdin=subprocess.DEVNULL)
     assert plain.adapter_bytes("run") == plain.adapter_bytes("whole")
     assert records("run") == records("whole")
-    ids, keys = wandb_history("run")
-    assert len(ids) == 1
-    assert {"train/reward", "train/agreement", "train/unreadable", "train/kl", "completions", "after/greedy"} <= keys
+    logs = list(Path("run").glob("wandb/offline-run-*/*.wandb"))
+    assert len(logs) == 3 and len({log.name for log in logs}) == 1, "each attempt continues one W&B run"
+    logged = b"".join(log.read_bytes() for log in logs)
+    keys = ["train/reward", "train/agreement", "train/unreadable", "train/kl", "after/greedy", "table/completions"]
+    assert [key for key in keys if key.encode() not in logged] == []
 
 
 def test_a_failure_at_any_write_of_the_state_loses_nothing(training, monkeypatch):

@@ -182,11 +182,11 @@ def test_the_guard_stops_a_collapse_and_keeps_the_last_healthy_adapter(quick):
     Path("ruin.py").write_text("def mute(question, rollouts):\n    return [r.answer is None for r in rollouts]\n")
     settings = quick | {"reward": "ruin.py:mute", "temperature": 1.0, "check_every": 2, "base_vote": False, "limit": 6}
     settings |= {"max_new_tokens": 1, "epochs": 10}
-    summary = ttrl.train(**settings, grpo={"learning_rate": 1e-3}, output="run")
+    summary = ttrl.train(**settings, grpo={"learning_rate": 1e-4}, output="run")
     training = summary["training"]
     assert training["stopped"] and 0 < training["kept_step"] < training["steps"] < 60
     assert "The guard stopped training" in summary["verdict"]
-    ttrl.train(**settings, guard=False, grpo={"learning_rate": 1e-3, "max_steps": training["kept_step"]}, output="cut")
+    ttrl.train(**settings, guard=False, grpo={"learning_rate": 1e-4, "max_steps": training["kept_step"]}, output="cut")
     assert plain.adapter_bytes("run") == plain.adapter_bytes("cut")
 
 

@@ -88,6 +88,7 @@ def _data(arguments: Sequence[str]) -> None:
     from ttrl.runs.records import question_row
 
     data = load_questions(check_ranges(from_arguments(DataConfig, "data", arguments)))
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for question in data.questions:
         row = question_row(data, question)
         extras = {name: value for name, value in data.strata.get(question.id, {}).items() if name not in row}

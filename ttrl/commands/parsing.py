@@ -43,6 +43,9 @@ def build_parser(kind: type, command: str, with_grpo: bool = True) -> Parser:
 
 def _build(kind: type[Config], parsed: jsonargparse.Namespace) -> Config:
     values = json.loads(json.dumps(parsed.as_dict(), default=str))  # enums and paths become plain text
+    for field in fields(kind):  # type: ignore[arg-type]
+        if field.default is not None and values.get(field.name, ...) is None:  # the parser lets any setting be null
+            raise UserError(f"The setting {field.name} needs a value.")
     return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})  # type: ignore[arg-type]
 
 

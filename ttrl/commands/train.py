@@ -162,8 +162,18 @@ def _train(
     trainer = LabelFreeTrainer(
         model, arguments, groups, visits, lambda new: run.append(ROLLOUTS, (r.to_row() for r in new)), checkpointing
     )
-    probe = partial(guard.probe, groups.policy, adapt) if config.guard else None
-    supervisor = Supervisor(trainer, run, config.check_every, probe, policies.publish, partial(_favourites, groups))
+
+    def probe(step: int) -> guard.Vitals:
+        return guard.probe(session.sampler(policies.current if step else policies.initial), adapt)
+
+    supervisor = Supervisor(
+        trainer,
+        run,
+        config.check_every,
+        probe if config.guard else None,
+        policies.publish,
+        partial(_favourites, groups),
+    )
     trainer.add_callback(supervisor)
     checkpoint = run.notes.get("checkpoint")
     trainer.train(resume_from_checkpoint=str(run.path / CHECKPOINTS / checkpoint) if checkpoint else None)

@@ -1,5 +1,6 @@
 """Whatever `--data` names, as a checked set of questions."""
 
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from ttrl.errors import UserError
 from ttrl.seeds import derive_seed
 
 _TABLES_IN_A_FOLDER = ("questions.jsonl", "questions.csv", "metadata.jsonl", "metadata.csv")
+
+logger = logging.getLogger(__name__)
 
 
 def load_questions(config: DataConfig) -> QuestionSet:
@@ -40,6 +43,13 @@ def load_questions(config: DataConfig) -> QuestionSet:
     items = _select(RowReader(rows, folder, config).items(), config, benchmark)
     for item in items:
         _check(item)
+    if not benchmark and (wordless := [item for item in items if not item.question.text]):
+        logger.warning(
+            "%d rows have no question, so the model is asked to answer the one in the image (first: %s). "
+            "If the text is in another column, name it with --columns.question.",
+            len(wordless),
+            wordless[0].where,
+        )
     is_ttrl_file = {"prompt", "source", "id"} <= rows[0].cells.keys() <= {"prompt", "source", "id", "answer"}
     return QuestionSet(
         [item.question for item in items],

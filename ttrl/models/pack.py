@@ -4,9 +4,10 @@ Each tree fills one row of a batch (a lane), in depth-first order. A token then 
 lies inside that token's subtree.
 """
 
+import copy
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -84,6 +85,12 @@ class Pack:
             lane.subtree_ends += [0] * run.length
             self._grow(number, lane, members, depth + run.length, run)
             lane.subtree_ends[run.start : run.start + run.length] = [len(lane.ids)] * run.length
+
+    def renamed(self, names: Mapping[Prompt, Prompt]) -> "Pack":
+        """The same layout, in which each key of `names` finds the tokens of its value."""
+        view = copy.copy(self)
+        view.runs_of = {name: self.runs_of[prompt] for name, prompt in names.items()}
+        return view
 
     def run_slots(self, run: Run) -> Tensor:
         start = run.lane * self.width + run.start

@@ -155,7 +155,11 @@ def details(summary: Summary) -> list[Table]:
         note = f"* Fewer than {SMALL_CELL} questions." if any(cell["small"] for cell in cells.values()) else ""
         tables.append(Table(f"Accuracy by {column}", [column, *counted], rows, note))
     tables.append(
-        Table("Time", ["Phase", "Seconds"], [[name, f"{s:.1f}"] for name, s in summary["seconds"].items() if s])
+        Table(
+            "Time",
+            ["Phase", "Seconds"],
+            [[name.replace("guard", "guard, within train"), f"{s:.1f}"] for name, s in summary["seconds"].items() if s],
+        )
     )
     return [table for table in tables if table.rows]
 

@@ -6,6 +6,7 @@ Paths share every layer up to the end of their window, and more repeats continue
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from ttrl.models.memory import KeyValues, Memory, Recurrence, join
 from ttrl.models.pack import Pack
 from ttrl.models.prompts import Prompt
 from ttrl.rollouts.paths import LayerPath
+
+_SMALL_BATCH_TOKENS = 2048  # a larger batch already keeps the device busy, one path at a time
 
 
 @dataclass(frozen=True)
@@ -53,13 +56,17 @@ class Prefill:
 
         frame = self._frame(_union(wanted.values()))
         trunk = Stream(frame, self._decoder.embed(frame))
-        finished = {}
+        streams = {}
         for number, fork in enumerate(order):
             still_needed = _union(prompts for later in order[number:] for prompts in forks[later].values())
             trunk = self._advance(self._narrow(trunk, still_needed), min(fork.last, depth))
             for path, stream in self._repeat(self._narrow(trunk, _union(forks[fork].values())), sorted(forks[fork])):
-                finished[path] = self._advance(self._narrow(stream, wanted[path]), depth)
-        return finished
+                streams[path] = self._narrow(stream, wanted[path])
+        if sum(stream.frame.pack.ids.numel() for stream in streams.values()) > _SMALL_BATCH_TOKENS:
+            return {path: self._advance(stream, depth) for path, stream in streams.items()}
+        for start, end in pairwise(sorted({depth, *(stream.depth for stream in streams.values())})):
+            streams |= self._advance_together({path: s for path, s in streams.items() if s.depth == start}, end)
+        return streams
 
     def _repeat(self, stream: Stream, paths: Sequence[LayerPath]) -> Iterator[tuple[LayerPath, Stream]]:
         """The state after the window, for paths that differ only in their repeats."""
@@ -90,6 +97,33 @@ class Prefill:
             if self._remember:
                 memories.append((stream.frame.pack, memory))
         return Stream(stream.frame, hidden, depth, tuple(memories))
+
+    def _advance_together(self, streams: Mapping[LayerPath, Stream], depth: int) -> dict[LayerPath, Stream]:
+        """Paths that have left their windows run the same layers, so they can share each call as lanes of one pack."""
+        if len(streams) == 1:
+            return {path: self._advance(stream, depth) for path, stream in streams.items()}
+        copies = {
+            path: {prompt: replace(prompt, group=f"{prompt.group} {path!r}") for prompt in stream.frame.pack.runs_of}
+            for path, stream in streams.items()
+        }
+        frame = self._decoder.frame(copy for of_path in copies.values() for copy in of_path.values())
+        packs = {path: frame.pack.renamed(copies[path]) for path in streams}
+        source, offset = torch.zeros(frame.pack.ids.numel(), dtype=torch.long), 0
+        for path, stream in streams.items():
+            for prompt in copies[path]:
+                source[packs[path].slots(prompt)] = offset + stream.frame.pack.slots(prompt)
+            offset += stream.frame.pack.ids.numel()
+        states = torch.cat([stream.hidden.flatten(0, 1) for stream in streams.values()])
+        start = next(iter(streams.values())).depth
+        joint = self._advance(Stream(frame, states[source.view_as(frame.pack.ids).to(states.device)], start), depth)
+        return {
+            path: replace(
+                joint,
+                frame=replace(frame, pack=packs[path]),
+                memories=(*stream.memories, *((packs[path], memory) for _, memory in joint.memories)),
+            )
+            for path, stream in streams.items()
+        }
 
     def _narrow(self, stream: Stream, prompts: Sequence[Prompt]) -> Stream:
         """Drop the tokens that `prompts` do not need."""

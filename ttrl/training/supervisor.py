@@ -22,7 +22,7 @@ class Supervisor(TrainerCallback):
         trainer: LabelFreeTrainer,
         run: RunFolder,
         every: int,
-        probe: Callable[[], Vitals] | None,
+        probe: Callable[[int], Vitals] | None,
         on_new_weights: Callable[[], None],
         extra_notes: Callable[[], dict[str, Any]],
     ) -> None:
@@ -37,8 +37,8 @@ class Supervisor(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._on_new_weights()
         self._remember(state.global_step)
-        if self._probe and not self.checks:
-            self.checks.append({"step": 0, "vitals": asdict(self._probe())})
+        if not self.checks:
+            self._check(0)
         silent = not world().is_main_process
         self._bar = tqdm(desc="Training", total=state.max_steps, initial=state.global_step, unit="step", disable=silent)
 
@@ -54,16 +54,20 @@ class Supervisor(TrainerCallback):
         is_last = state.global_step >= state.max_steps
         if not due and not is_last:
             return
-        if self._probe:
-            now = self._probe()
-            self.checks.append({"step": state.global_step, "vitals": asdict(now)})
-            self.stop_reason = diagnose(Vitals(**self.checks[0]["vitals"]), now)
+        self._check(state.global_step)
         if self.stop_reason:
             self._restore()
             control.should_training_stop = True
         else:
             self._remember(state.global_step)
             control.should_save = not is_last
+
+    def _check(self, step: int) -> None:
+        if self._probe:
+            with self._run.timing("guard"):
+                now = self._probe(step)
+            self.checks.append({"step": step, "vitals": asdict(now)})
+            self.stop_reason = diagnose(Vitals(**self.checks[0]["vitals"]), now)
 
     def _remember(self, step: int) -> None:
         self.kept_step = step
