@@ -121,8 +121,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--questions", type=int, default=20, help="that ttrl trains on")
-    parser.add_argument("--peer-questions", type=int, default=3, help="that the peer trains on; it caches nothing")
-    parser.add_argument("--pool-questions", type=int, default=8)
+    parser.add_argument("--peer-questions", type=int, default=2, help="that the peer trains on; it caches nothing")
+    parser.add_argument("--pool-questions", type=int, default=6)
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.device_count():
         parser.error("there is no CUDA device")
