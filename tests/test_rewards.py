@@ -4,6 +4,7 @@ import ast
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import COLOURS
@@ -18,7 +19,7 @@ from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.vote import vote
 from ttrl.rollouts.pools import Pool
 from ttrl.rollouts.sampler import Sampler
-from ttrl.rollouts.types import Rollout
+from ttrl.rollouts.types import Reply, Rollout
 from ttrl.training import guard
 from ttrl.training.groups import GroupSampler, Visit, has_signal
 
@@ -76,6 +77,16 @@ def test_rotation_votes_on_the_option_and_not_on_its_letter():
         len({rollout.text for rollout in knows}) == 4 and {r.answer for r in knows} == {"C"} and not has_signal(knows)
     )
     assert vote(group(lambda request: "A")).agreement == 0.25
+
+
+def test_only_the_letter_is_trained_on_where_a_direct_reply_opens_with_it():
+    words = ["B", ".", "A", "red", "Answer:"]
+    replies = (Reply(" ".join(words[at] for at in ids), ids) for ids in [(0, 1), (2, 3), (4, 0), (1, 1)])
+    engine = ScriptedEngine(lambda _: next(replies))
+    engine.prompter.tokenizer = SimpleNamespace(decode=lambda ids: words[ids[0]])
+    groups = GroupSampler(Sampler(engine), Pool(4), 4, functions.majority, answer_token_only=True)
+    (group,) = groups.sample([Visit(replace(QUESTION, choices=("blue", "green", "red")), 0)])
+    assert [(r.answer, len(r.token_ids)) for r in group] == [("B", 1), ("C", 2), ("B", 2), (None, 2)]
 
 
 def test_the_frozen_model_outvotes_the_policy():

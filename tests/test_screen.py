@@ -46,7 +46,7 @@ def test_the_screen_keeps_paths_that_mostly_but_not_always_agree():
     assert list(map(str, kept)) == ["standard", "3:5x2", "8:10x2@0.5", "10:12x2"]
     rows = {row["path"]: row for row in (trial.to_row() for trial in trials)}
     assert [rows[name]["verdict"] for name in ("1:3x2", "1:3x4", "4:6x2")] == [
-        "dropped: disagrees with the standard path",
+        "dropped: disagrees",
         "dropped: unreadable",
         "dropped: always agrees",
     ]

@@ -113,6 +113,13 @@ def test_no_question_is_dropped_for_not_filling_a_batch(quick, count):
     assert summary["training"]["steps"] == -(-count // 4)
 
 
+def test_a_group_split_over_accumulation_steps_gives_the_same_adapter(quick):
+    for name, (rows, steps) in {"whole": (6, 1), "split": (2, 3)}.items():
+        batches = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": steps}
+        ttrl.train(**quick | SHORT, lora_dropout=0.0, guard=False, base_vote=False, grpo=batches, output=name)
+    assert (lora_b("whole") - lora_b("split")).norm() < 0.01 * lora_b("whole").norm()
+
+
 def test_each_option_is_shown_first_equally_often_over_the_epochs(quick):
     ttrl.train(**quick, limit=1, epochs=2, preflight=False, output="run")
     assert Counter(row["shift"] for row in rollouts("run", "train")) == dict.fromkeys(range(4), 3)

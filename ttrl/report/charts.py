@@ -1,12 +1,14 @@
 """Line charts, as coordinates for the page's SVG."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 LEFT, RIGHT, TOP, BOTTOM = 48, 468, 10, 200
 _SMOOTHING = 10
+
+Average = Callable[[list[float]], float]
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,11 @@ def _chart(
     )
 
 
-def _smoothed(curve: Sequence[Mapping[str, Any]], name: str) -> list[tuple[int, float]]:
+def _smoothed(curve: Sequence[Mapping[str, Any]], name: str, average: Average = fmean) -> list[tuple[int, float]]:
     points = [(entry["step"], entry[name]) for entry in curve if entry[name] is not None]
-    return [(x, fmean(y for _, y in points[max(0, at + 1 - _SMOOTHING) : at + 1])) for at, (x, _) in enumerate(points)]
+    return [
+        (x, average([y for _, y in points[max(0, at + 1 - _SMOOTHING) : at + 1]])) for at, (x, _) in enumerate(points)
+    ]
 
 
 def charts(summary: Mapping[str, Any]) -> list[Chart]:
@@ -57,11 +61,15 @@ def charts(summary: Mapping[str, Any]) -> list[Chart]:
     if len(curve := summary.get("training", {}).get("curve", [])) > 1:
         series = {name: _smoothed(curve, name) for name in ("agreement", "unreadable")}
         made.append(_chart(f"Training pools (mean of {_SMOOTHING} steps)", "step", series))
-        if len(divergence := _smoothed(curve, "kl")) > 1:
+        # TRL's estimate spikes on a token that a layer path chose and the policy would not.
+        if len(divergence := _smoothed(curve, "kl", median)) > 1:
             top = max(value for _, value in divergence) or 1.0
             made.append(
                 _chart(
-                    f"Distance from the starting model (mean of {_SMOOTHING} updates)", "step", {"KL": divergence}, top
+                    f"Distance from the starting model (median of {_SMOOTHING} updates)",
+                    "step",
+                    {"KL": divergence},
+                    top,
                 )
             )
     return made

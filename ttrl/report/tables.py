@@ -59,8 +59,9 @@ def _before_and_after(summary: Summary) -> Table:
         rows.append(["Base model's majority vote", percent(before["majority"]), "", ""])
     labels = _LABELS | {"agreement": "Agreement with the base vote"}
     rows += [[labels[name], percent(before[name]), percent(after[name]), ""] for name in after if name != "greedy"]
-    outcome = f" ({change['fixed']} fixed, {change['broken']} broken)" if summary["labelled"] else ""
-    rows.append(["Answers changed", "", "", f"{change['answers_changed']}{outcome}"])
+    rows.append(["Answers changed", "", "", str(change["answers_changed"])])
+    if summary["labelled"]:
+        rows.append(["  fixed / broken", "", "", f"{change['fixed']} / {change['broken']}"])
     note = (
         f"{summary['left_out']} more were left out: they repeat a training image or question."
         if summary["left_out"]
@@ -143,11 +144,12 @@ def details(summary: Summary) -> list[Table]:
         ),
         Table(
             "The path screen",
-            ["Path", "Questions", "Readable", "Agrees with standard", "Verdict"],
+            ["Path", "Questions", "Readable", "Agrees", "Verdict"],
             [
                 [t["path"], str(t["questions"]), percent(t["readable"]), percent(t["agreement"]), t["verdict"]]
                 for t in trials
             ],
+            "Agreement is with the standard path.",
         ),
     ]
     for column, cells in summary["strata"].items():

@@ -85,7 +85,7 @@ def _try(
             if trial.asked - trial.readable > (1 - MIN_READABLE) * len(answered):
                 trial.verdict = "dropped: unreadable"
             elif trial.asked - trial.agreed > (1 - bar) * len(answered) + 1e-9:
-                trial.verdict = "dropped: disagrees with the standard path"
+                trial.verdict = "dropped: disagrees"
     return trials
 
 

@@ -100,7 +100,7 @@ class VllmEngine:
             "add_generation_prompt": not chat.prefill,
             "chat_template_kwargs": {"enable_thinking": prompter.thinking},
             "max_completion_tokens": request.max_new_tokens,
-            "seed": request.seed,
+            # No seed: a CPU server dies when a seeded request's prompt is split across two of its batches.
             # Every sampling setting is stated, in case the server takes its defaults from the checkpoint.
             "temperature": request.sampling.temperature,
             "top_p": request.sampling.top_p,

@@ -56,8 +56,7 @@ def build_arguments(
             f"Each process must hold whole groups, and per_device_train_batch_size x gradient_accumulation_steps "
             f"is {rows}, which is no multiple of --n {group_size}."
         )
-    if arguments.n_gpu > 1:
-        raise UserError("Several GPUs are visible. Use `accelerate launch`, or choose one with CUDA_VISIBLE_DEVICES.")
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # a lone process that sees several GPUs would else use DataParallel
     return arguments
 
 
