@@ -217,9 +217,11 @@ def test_a_prompt_past_the_limit_is_refused_by_id(quick):
         ttrl.evaluate(**quick, max_prompt_tokens=20)
 
 
-def test_no_image_is_decoded_at_start_up(questions, monkeypatch):
+def test_no_image_is_decoded_before_the_model_loads(quick, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("an image was decoded"))
-    assert len(hold_out(load(questions).questions, 4, seed=0)[1]) == 8
+    monkeypatch.setattr("ttrl.commands.engines.load_model", lambda *_: sys.exit("reached the model"))
+    with pytest.raises(SystemExit, match="reached the model"):
+        ttrl.train(**quick, adapt=4)
 
 
 def test_ttrl_data_prints_a_file_that_reads_back_and_loads_no_model(questions):

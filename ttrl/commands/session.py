@@ -84,6 +84,8 @@ class Session(Generic[Config]):
                     self.run.append(name, (row for result in results for row in result[name]))
                 self.run.commit(scored=start + len(batch))
                 bar.update(len(batch))
+        if self.run.is_writer:
+            self.run.write(folder.THUMBNAILS, folder.json_lines(records.thumbnail_rows(questions)))
         self.run.commit(sampled=True)
 
 
@@ -136,7 +138,6 @@ def open_session(config: Config, command: str, check: Callable[[QuestionSet], No
     with claimed(path, json.loads(json.dumps(identity)), config.resume) as run:
         if run.is_writer and "layers" not in run.notes:
             run.write(folder.QUESTIONS, folder.json_lines(records.stored_question_rows(data)))
-            run.write(folder.THUMBNAILS, folder.json_lines(records.thumbnail_rows(data.questions)))
         run.commit(layers=prompter.layer_count, benchmark=data.benchmark)
         logger.info("Run folder: %s", path)
         with tracking.tracked(run, config.wandb or "off"):

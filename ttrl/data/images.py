@@ -67,11 +67,14 @@ class Picture:
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             raise UserError(f"the image {self.name} is {width}x{height}; the limit is {MAX_ASPECT_RATIO} to 1")
 
-    def load(self, max_pixels: int) -> Image.Image:
-        """Upright RGB on a white ground, shrunk to at most `max_pixels`."""
+    def load(self, max_pixels: int, rough: bool = False) -> Image.Image:
+        """Upright RGB on a white ground, shrunk to at most `max_pixels`. `rough` lets a JPEG skip its finest detail."""
         try:
             with self._open() as file, warnings.catch_warnings(action="ignore"):
-                image = _to_rgb(ImageOps.exif_transpose(Image.open(file)))
+                opened = Image.open(file)
+                if rough:
+                    opened.draft(None, (math.isqrt(max_pixels),) * 2)
+                image = _to_rgb(ImageOps.exif_transpose(opened))
         except _DECODE_ERRORS as error:
             raise UserError(f"The image {self.name} cannot be read ({error}).") from None
         scale = math.sqrt(max_pixels / (image.width * image.height))

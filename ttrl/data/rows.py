@@ -67,7 +67,8 @@ class RowReader:
         self._pictures: dict[str, Picture] = {}
 
     def items(self) -> list[Item]:
-        items, seen = [], {}
+        items = []
+        seen: dict[str, str] = {}
         for number, row in enumerate(self._rows):
             try:
                 question = self._question(row, number)

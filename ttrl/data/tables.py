@@ -150,7 +150,8 @@ def read_dataset(source: str, config: str | None, split: str | None) -> list[Row
 def arrow_rows(dataset: Any, name: str) -> list[Row]:
     """Image bytes stay in the memory-mapped table until they are wanted."""
     table = dataset.with_format("arrow")[:]
-    columns = []
+    columns: list[list[Any]] = []
+    cells: list[Any]
     for column, feature in dataset.features.items():
         if _holds_images(table[column].type):
             cells = [_pictures(cell, f"{name}#{column}[{number}]") for number, cell in enumerate(table[column])]

@@ -16,11 +16,10 @@ from ttrl.rewards.vote import vote
 from ttrl.rollouts.pools import Pool
 from ttrl.rollouts.sampler import Sampler, unrotate
 from ttrl.rollouts.types import GREEDY, Request, Rollout, Variant
-from ttrl.rollouts.wording import question_text
 
 _DESCRIBE = (
-    "Do not answer yet. Describe the image for someone who must answer without seeing it: "
-    "copy out any text, options and numbers, and explain any diagram, table or chart."
+    "Describe the image in detail, for someone who cannot see it. Copy out any text, options and numbers in it, "
+    "and explain any diagram, table or chart. Do not solve anything."
 )
 _FIRST_ROUND = 4  # no smaller vote can be settled
 _LATER_ROUNDS = 2
@@ -97,13 +96,19 @@ class _Start:
     shift: int
 
 
+def _description_chat(question: Question) -> Chat:
+    # Without the options: shown them, a small model gives a letter in place of a description.
+    purpose = f"Later, someone will be asked: {question.text}\n\n" if question.text else ""
+    return Chat((purpose + _DESCRIBE,), question.images)
+
+
 def _starts(context: Context, questions: Sequence[Question], chains: int) -> list[_Start]:
     sampler, count = context.sampler, context.config.descriptions or 1
     variants = {question.id: context.pool.variants(question) for question in questions}
     requests = [
         replace(
             sampler.request(question, variant, "description", number),
-            chat=Chat((f"{question_text(question.rotated(variant.shift))}\n{_DESCRIBE}",), question.images),
+            chat=_description_chat(question),
             max_new_tokens=context.config.description_tokens,
         )
         for question in questions
@@ -116,10 +121,10 @@ def _starts(context: Context, questions: Sequence[Question], chains: int) -> lis
             description = reply.text.rpartition("</think>")[2].strip()
             text = f"Description of the image:\n{description}\n\n{question.text or 'Answer the question in it.'}"
             blind = replace(question, text=text, images=())
-            shift = variants[question.id][number].shift  # a description may cite the letters that it saw
             for chain in range(chains):
-                variant = replace(variants[question.id][chain * count + number], shift=shift)
-                starts.append(_Start(question, description, sampler.request(blind, variant, number, chain), shift))
+                variant = variants[question.id][number * chains + chain]
+                request = sampler.request(blind, variant, number, chain)
+                starts.append(_Start(question, description, request, variant.shift))
     return starts
 
 

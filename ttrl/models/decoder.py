@@ -48,7 +48,7 @@ class Decoder:
             self.layers, self._norm, self._rotary = self._text.layers, self._text.norm, self._text.rotary_emb
         except AttributeError as error:
             raise unknown_layout(model.config, str(error)) from None
-        self._window = getattr(self.config, "sliding_window", None)
+        self._window: int = getattr(self.config, "sliding_window", None) or 0
         self.kinds = getattr(self.config, "layer_types", None) or [SLIDING if self._window else FULL] * len(self.layers)
         if unknown := set(self.kinds) - {FULL, SLIDING, LINEAR}:
             raise unknown_layout(model.config, f"it has {unknown.pop()} layers")
@@ -117,7 +117,7 @@ class Decoder:
         visible = at >= (0 if padding is None else padding[:, None, None])
         masks = {FULL: None if padding is None else self._additive(visible)}
         if SLIDING in self.kinds:
-            masks[SLIDING] = self._additive(visible & (at >= length - self._window))  # type: ignore[operator]
+            masks[SLIDING] = self._additive(visible & (at >= length - self._window))
         return Attention(masks, self._rotations(positions[None, :, None]))
 
     def call_layer(self, index: int, hidden: Tensor, attention: Attention, memory: Memory | None) -> Tensor:

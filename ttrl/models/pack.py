@@ -75,12 +75,12 @@ class Pack:
             if len(prompt.ids) > depth:
                 forks[prompt.ids[depth]].append(prompt)
         for members in forks.values():
-            shared = os.path.commonprefix([prompt.ids[depth:] for prompt in members])  # type: ignore[type-var,arg-type]
+            shared = os.path.commonprefix([prompt.ids[depth:] for prompt in members])
             run = Run(number, len(lane.ids), len(shared), parent, parent.level + 1 if parent else 0)
             self.runs.append(run)
             for prompt in members:
                 self.runs_of[prompt].append(run)
-            lane.ids += shared  # type: ignore[arg-type]
+            lane.ids += shared
             lane.depths += range(depth, depth + run.length)
             lane.subtree_ends += [0] * run.length
             self._grow(number, lane, members, depth + run.length, run)

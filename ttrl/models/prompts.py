@@ -69,7 +69,7 @@ class Prompter:
         special = {token.content for token in added.values() if token.special}
         in_template = {t.content for t in added.values() if t.content.strip() and t.content in processor.chat_template}
         self._special, self._control = _any_of(special), _any_of(special | in_template)
-        named = {getattr(config, f"{medium}_token_id", None) for medium in ("image", "video")} - {None}
+        named = {getattr(config, name) for name in ("image_token_id", "video_token_id") if getattr(config, name, None)}
         by_text = {index for index, token in added.items() if token.special and _PLACEHOLDER.search(token.content)}
         self.placeholder_ids: list[int] = sorted(named | by_text)
 

@@ -55,7 +55,7 @@ def thumbnail_rows(questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
 
 def _thumbnail(picture: Picture, side: int) -> str:
     buffer = io.BytesIO()
-    picture.load(side * side).save(buffer, "JPEG", quality=65)
+    picture.load(side * side, rough=True).save(buffer, "JPEG", quality=65)
     return base64.b64encode(buffer.getvalue()).decode()
 
 

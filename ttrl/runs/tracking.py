@@ -33,7 +33,7 @@ def tracked(run: RunFolder, mode: str) -> Iterator[None]:
         name=run.path.name,
         id=run.state["id"],
         resume="allow" if mode == "online" else None,
-        mode=mode,
+        mode="online" if mode == "online" else "offline",
         dir=run.path,
         job_type=run.state["identity"]["command"],
         config={"ttrl": run.state["identity"]["settings"]},
