@@ -28,7 +28,7 @@ from ttrl.models.load import LoadedModel
 from ttrl.rollouts.types import Reply, Request
 from ttrl.runs.folder import SUMMARY, json_lines
 
-FLOWERS, SHAPES = 324, 220  # 20 to train on, the rest held out
+FLOWERS, SHAPES = 324, 170  # 20 to train on, the rest held out
 OPEN_QUESTION = "Is this flower a daisy, a dandelion, a rose, a sunflower or a tulip?"
 
 ARMS: dict[str, dict[str, Any]] = {

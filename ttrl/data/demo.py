@@ -21,8 +21,13 @@ _COLOURS = {
 }
 _SHAPES = ("circle", "square", "triangle", "cross")
 _CELL = 96
+_QUESTIONS = {
+    "count": "How many shapes are in the picture?",
+    "colour": "What colour is the drawing?",
+    "shape": "Which shape is in the picture?",
+}
 
-Shape = tuple[str, str, int, int, int]  # form, colour, x, y, radius
+Spot = tuple[int, int, int]  # x, y, radius
 
 
 def demo_rows(count: int) -> list[Row]:
@@ -31,34 +36,26 @@ def demo_rows(count: int) -> list[Row]:
 
 def _row(number: int) -> Row:
     rng = random.Random(number)
-    task = ("count", "colour", "shape")[number % 3]
-    if task == "count":
-        total, form = rng.randint(2, 7), rng.choice(_SHAPES[:3])
-        things = [(form, rng.choice(list(_COLOURS))) for _ in range(total)]
-        lowest = max(1, total - rng.randrange(4))
-        question, answer = f"How many {form}s are in the picture?", str(total)
-        choices = [str(value) for value in range(lowest, lowest + 4)]
-    else:
-        things = list(zip(rng.sample(_SHAPES, 4), rng.sample(list(_COLOURS), 4), strict=True))
-        form, colour = things[0]
-        question, answer = (
-            (f"What colour is the {form}?", colour) if task == "colour" else (f"Which shape is {colour}?", form)
-        )
-        choices = [thing[task == "colour"] for thing in things]
+    task = ("count", "shape", "count", "colour")[number % 4]  # counting is what the default model finds hard
+    options = {"count": [str(count) for count in range(1, 7)], "colour": list(_COLOURS), "shape": list(_SHAPES)}
+    truth = {name: rng.choice(values) for name, values in options.items()}
+    answer = truth[task]
+    choices = [answer, *rng.sample([value for value in options[task] if value != answer], 3)]
     rng.shuffle(choices)
-    shapes = [
-        (*thing, cell % 3 * _CELL + rng.randint(40, 56), cell // 3 * _CELL + rng.randint(40, 56), rng.randint(24, 34))
-        for thing, cell in zip(things, rng.sample(range(9), len(things)), strict=True)
+    spots = [
+        (cell % 3 * _CELL + rng.randint(40, 56), cell // 3 * _CELL + rng.randint(40, 56), rng.randint(24, 34))
+        for cell in rng.sample(range(9), int(truth["count"]))
     ]
     name = f"demo-{number:04d}"
-    cells = {"id": name, "image": Picture(name, partial(_draw, shapes)), "question": question, "choices": choices}
+    image = Picture(name, partial(_draw, truth["shape"], truth["colour"], spots))
+    cells = {"id": name, "image": image, "question": _QUESTIONS[task], "choices": choices}
     return Row(name, cells | {"answer": "ABCD"[choices.index(answer)], "task": task})
 
 
-def _draw(shapes: Sequence[Shape]) -> bytes:
+def _draw(form: str, colour: str, spots: Sequence[Spot]) -> bytes:
     image = Image.new("RGB", (3 * _CELL, 3 * _CELL), "white")
     draw = ImageDraw.Draw(image)
-    for form, colour, x, y, radius in shapes:
+    for x, y, radius in spots:
         fill, arm = _COLOURS[colour], radius // 3
         if form == "circle":
             draw.circle((x, y), radius, fill)
