@@ -13,6 +13,7 @@ from conftest import read_lines, save_noise, write_lines
 
 import ttrl
 from ttrl.runs.folder import RunFolder
+from ttrl.training import guard
 
 # A reward and a reader that signal their own process at the call which the file `fuse` names.
 FUSE = """
@@ -96,6 +97,27 @@ def test_a_failure_at_any_write_of_the_state_loses_nothing(training, monkeypatch
             stops += 1
     assert stops >= 6
     assert plain.adapter_bytes("run") == plain.adapter_bytes("whole") and records("run") == records("whole")
+
+
+def test_the_guard_falls_back_past_a_doubtful_check_also_after_a_resume(training, monkeypatch):
+    def probes(*letter_shares):
+        shares = iter(letter_shares)
+
+        def probe(*_):
+            if (share := next(shares, None)) is None:
+                raise KeyboardInterrupt
+            return guard.Vitals(20, 20, 0.0, 0.3, share, 0.9)
+
+        monkeypatch.setattr(guard, "probe", probe)
+
+    probes(0.3, 0.33, 0.4)
+    with pytest.raises(KeyboardInterrupt):
+        ttrl.train(**training, output="run")
+    probes(0.6)
+    outcome = ttrl.train(**training, output="run", resume=True)["training"]
+    assert (outcome["steps"], outcome["kept_step"]) == (6, 2)
+    ttrl.train(**training, guard=False, grpo={"max_steps": 2}, output="cut")
+    assert plain.adapter_bytes("run") == plain.adapter_bytes("cut")
 
 
 def test_a_killed_evaluation_ends_as_an_unbroken_one(training, quick):

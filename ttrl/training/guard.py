@@ -68,11 +68,16 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
     )
 
 
-def diagnose(start: Vitals, now: Vitals) -> str | None:
-    """Why training must stop, or None if the model is healthy."""
+def is_clearly_healthy(start: Vitals, now: Vitals) -> bool:
+    """A collapse is under way before it crosses a limit, so an adapter to fall back on must be well inside them."""
+    return diagnose(start, now, tolerance=0.5) is None
+
+
+def diagnose(start: Vitals, now: Vitals, tolerance: float = 1.0) -> str | None:
+    """Why training must stop, or None."""
 
     def moved(change: float, limit: float, questions: int) -> bool:
-        return change > limit and change * questions > _MIN_QUESTIONS_MOVED
+        return change > tolerance * max(limit, _MIN_QUESTIONS_MOVED / max(1, questions))
 
     if moved(now.unreadable - start.unreadable, 0.2, now.questions):
         return f"unreadable replies rose from {start.unreadable:.0%} to {now.unreadable:.0%}"

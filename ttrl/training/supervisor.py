@@ -1,4 +1,4 @@
-"""Runs beside the trainer: shows progress, consults the guard, and checkpoints only a model that is healthy."""
+"""Runs beside the trainer: shows progress, consults the guard, and holds a healthy adapter to fall back on."""
 
 import shutil
 from collections.abc import Callable
@@ -12,8 +12,14 @@ from transformers import TrainerCallback
 
 from ttrl.processes import world
 from ttrl.runs.folder import RunFolder, flush_to_disk
-from ttrl.training.guard import Vitals, diagnose
+from ttrl.training.guard import Vitals, diagnose, is_clearly_healthy
 from ttrl.training.trainer import LabelFreeTrainer
+
+_FALLBACK = "fallback.pt"
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
 
 
 class Supervisor(TrainerCallback):
@@ -36,7 +42,10 @@ class Supervisor(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._on_new_weights()
+        self._last_check = state.global_step
         self._remember(state.global_step)
+        if (fallback := _checkpoint(args, state) / _FALLBACK).exists():
+            self.kept_step, self._healthy = torch.load(fallback)
         if not self.checks:
             self._check(0)
         silent = not world().is_main_process
@@ -50,24 +59,30 @@ class Supervisor(TrainerCallback):
         if self._updated:
             self.updates += 1
             self._on_new_weights()
-        due = state.global_step - self.kept_step >= self._every and self._trainer.between_generations
+        due = state.global_step - self._last_check >= self._every and self._trainer.between_generations
         is_last = state.global_step >= state.max_steps
         if not due and not is_last:
             return
-        self._check(state.global_step)
+        self._last_check = state.global_step
+        is_safe = self._check(state.global_step)
         if self.stop_reason:
             self._restore()
             control.should_training_stop = True
         else:
-            self._remember(state.global_step)
+            if is_safe or is_last:
+                self._remember(state.global_step)
             control.should_save = not is_last
 
-    def _check(self, step: int) -> None:
-        if self._probe:
-            with self._run.timing("guard"):
-                now = self._probe(step)
-            self.checks.append({"step": step, "vitals": asdict(now)})
-            self.stop_reason = diagnose(Vitals(**self.checks[0]["vitals"]), now)
+    def _check(self, step: int) -> bool:
+        """Whether the adapter is fit to fall back on. Sets `stop_reason`."""
+        if not self._probe:
+            return True
+        with self._run.timing("guard"):
+            now = self._probe(step)
+        self.checks.append({"step": step, "vitals": asdict(now)})
+        start = Vitals(**self.checks[0]["vitals"])
+        self.stop_reason = diagnose(start, now)
+        return is_clearly_healthy(start, now)
 
     def _remember(self, step: int) -> None:
         self.kept_step = step
@@ -81,8 +96,10 @@ class Supervisor(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # The checkpoint counts only once the run's state names it. Until then, the one before it stays.
-        newest = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        newest = _checkpoint(args, state)
         if world().is_main_process:
+            if self.kept_step < state.global_step:
+                torch.save((self.kept_step, self._healthy), newest / _FALLBACK)
             flush_to_disk(newest)
         self._run.commit(checkpoint=newest.name, checks=self.checks, updates=self.updates, **self._extra_notes())
         if world().is_main_process:
