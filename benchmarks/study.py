@@ -1,4 +1,4 @@
-"""Does training help? Runs every arm on every seed, and prints the table of docs/results.md.
+"""Does training help? Runs every arm on every seed, and prints the study's tables in docs/results.md.
 
     python benchmarks/study.py --flowers FLOWERS/questions.jsonl --output runs/study
 
@@ -9,8 +9,9 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,16 +21,17 @@ import torch
 from ttrl.commands.engines import Policies
 from ttrl.commands.train import run_training
 from ttrl.config import TrainConfig
-from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
+from ttrl.data.scoring import is_correct
 from ttrl.lru import Lru
 from ttrl.models.encoder import CACHE_BYTES, Encoding
 from ttrl.models.load import LoadedModel
+from ttrl.rewards.favourite import Favourites
+from ttrl.rewards.vote import vote
 from ttrl.rollouts.types import Reply, Request
-from ttrl.runs.folder import SUMMARY, json_lines
+from ttrl.runs.folder import SUMMARY
+from ttrl.runs.records import Records, read_records
 
 FLOWERS, SHAPES = 324, 170  # 20 to train on, the rest held out
-OPEN_QUESTION = "Is this flower a daisy, a dandelion, a rose, a sunflower or a tulip?"
 
 ARMS: dict[str, dict[str, Any]] = {
     "flowers/temperature": {},
@@ -39,12 +41,9 @@ ARMS: dict[str, dict[str, Any]] = {
     "flowers/random-control": {"reward": "random", "guard": False},
     "flowers/temperature-unrotated": {"rotate": False},
     "flowers/arch-unrotated": {"rollouts": "arch", "rotate": False},
-    "flowers/temperature-rate-4e-5": {"grpo": {"learning_rate": 4e-5}},
+    "flowers/temperature-unrotated-balanced": {"rotate": False, "balance": True},
     "shapes/temperature": {},
     "shapes/arch": {"rollouts": "arch"},
-    "flowers/temperature-unrotated-balanced": {"rotate": False, "balance": True},
-    "open-flowers/temperature": {},
-    "open-flowers/temperature-unbalanced": {"balance": False},
 }
 
 
@@ -79,23 +78,10 @@ class CommonWork:
             self._saved = len(self._encodings.values)
 
 
-def write_open_flowers(flowers: str, path: Path) -> None:
-    """The same photos with no options, so that nothing can rotate."""
-    data = load_questions(DataConfig(flowers, FLOWERS))
-    names = {q.id: q.choices[q.letters.index(data.key[q.id].accepted[0])] for q in data.questions}
-    rows = (
-        {"id": q.id, "image": q.images[0].name, "question": OPEN_QUESTION, "answer": names[q.id]}
-        for q in data.questions
-    )
-    path.write_text(json_lines(rows))
-
-
 def run_arms(options: argparse.Namespace) -> None:
     options.output.mkdir(parents=True, exist_ok=True)
-    write_open_flowers(options.flowers, options.output / "open-flowers.jsonl")
     tasks: dict[str, dict[str, Any]] = {
         "flowers": {"data": options.flowers, "limit": FLOWERS},
-        "open-flowers": {"data": str(options.output / "open-flowers.jsonl")},
         "shapes": {"data": "demo", "limit": SHAPES},
     }
     common = CommonWork(options.output / "encodings.pt")
@@ -124,6 +110,27 @@ def print_table(options: argparse.Namespace) -> None:
         print(f"| {arm} | {held_out} | {100 * before:.1f} | {' | '.join(cells)} | **{fmean(gains):+.1f}** |")
 
 
+def print_favourites(options: argparse.Namespace) -> None:
+    """Replays the training pools of the unrotated arms, and scores their votes with each kind of discount."""
+    print("\n| Right votes in the pools of | Plain | Letters held equal | Held to the first pools |\n|---|--:|--:|--:|")
+    for arm in (arm for arm in options.arms if ARMS[arm].get("rotate") is False):
+        runs = [read_records(options.output / f"{arm}-{seed}") for seed in options.seeds]
+        shares = (fmean(right for run in runs for right in replay(run, kind)) for kind in ("plain", "letters", "open"))
+        print(f"| {arm} | {' | '.join(f'{100 * share:.1f}' for share in shares)} |")
+
+
+def replay(run: Records, kind: str) -> Iterator[bool]:
+    pools = run.phases["train"]
+    questions = {q.id: replace(q, choices=()) if kind == "open" else q for q in run.data.questions if q.id in pools}
+    favourites = Favourites([] if kind == "plain" else list(questions.values()))
+    rollouts = sorted((replace(r) for pool in pools.values() for r in pool), key=lambda rollout: rollout.step)
+    for (_, name), members in groupby(rollouts, lambda rollout: (rollout.step, rollout.question_id)):
+        group = list(members)
+        favourites.weigh(questions[name], group)
+        favourites.observe(questions[name], group)
+        yield is_correct(vote(group).winner, run.data.key[name])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--flowers", required=True, help="four-option questions on flower photos; see docs/results.md")
@@ -134,6 +141,7 @@ def main() -> None:
     options = parser.parse_args()
     run_arms(options)
     print_table(options)
+    print_favourites(options)
 
 
 if __name__ == "__main__":

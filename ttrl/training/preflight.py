@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ttrl.processes import spread
+from ttrl.processes import spread, world
 from ttrl.rewards.vote import vote
 from ttrl.rollouts.types import Rollout
 from ttrl.training.groups import GroupSampler, Visit, has_signal
 
 _FIRST_LOOK = 8
 _LONGEST_LOOK = 64
+_UPDATE_IN_POOLS, _GUARD_IN_POOLS = 2.0, 0.7  # their cost for each visit, as seen on a CPU
 MAX_UNREADABLE = 0.8
 WORRYING_UNREADABLE = 0.2
 
@@ -51,7 +52,7 @@ def preflight(sampler: GroupSampler, visits: Sequence[Visit]) -> Preflight:
         sampler.observe(batch, groups[-len(batch) :])
         if not any(rollout.answer for group in groups for rollout in group):
             break
-    seconds_a_pool = (time.perf_counter() - started) / len(groups)
+    first_pool = (time.perf_counter() - started) / len(groups)
     rollouts = [rollout for group in groups for rollout in group]
     signal = sum(map(has_signal, groups)) / len(groups)
     return Preflight(
@@ -62,6 +63,14 @@ def preflight(sampler: GroupSampler, visits: Sequence[Visit]) -> Preflight:
         truncated=sum(rollout.truncated for rollout in rollouts) / len(rollouts),
         agreement=sum(vote(group).agreement for group in groups) / len(groups),
         signal=signal,
-        # A first pool pays for the image encoder, which later ones do not; an update costs about as much again.
-        expected_seconds=seconds_a_pool * len(visits) * (0.7 + signal),
+        expected_seconds=_expected_seconds(sampler, visits, first_pool, signal),
     )
+
+
+def _expected_seconds(sampler: GroupSampler, visits: Sequence[Visit], first_pool: float, signal: float) -> float:
+    """A rough figure. A question's first pool pays for its image, so a repeated one is timed too."""
+    started = time.perf_counter()
+    spread(sampler.sample, visits[:1])
+    pool = (time.perf_counter() - started) / world().num_processes
+    images = max(0.0, first_pool - pool) * len({visit.question.id for visit in visits[_FIRST_LOOK:]})
+    return images + pool * len(visits) * (1 + _GUARD_IN_POOLS + signal * _UPDATE_IN_POOLS)
