@@ -113,7 +113,7 @@ def print_table(options: argparse.Namespace) -> None:
 def print_favourites(options: argparse.Namespace) -> None:
     """Replays the training pools of the unrotated arms, and scores their votes with each kind of discount."""
     print("\n| Right votes in the pools of | Plain | Letters held equal | Held to the first pools |\n|---|--:|--:|--:|")
-    for arm in (arm for arm in options.arms if ARMS[arm].get("rotate") is False):
+    for arm in (arm for arm in options.arms if ARMS[arm].get("rotate") is False and "balance" not in ARMS[arm]):
         runs = [read_records(options.output / f"{arm}-{seed}") for seed in options.seeds]
         shares = (fmean(right for run in runs for right in replay(run, kind)) for kind in ("plain", "letters", "open"))
         print(f"| {arm} | {' | '.join(f'{100 * share:.1f}' for share in shares)} |")
