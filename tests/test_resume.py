@@ -59,7 +59,7 @@ def test_a_killed_and_interrupted_training_run_ends_as_an_unbroken_one(training)
         "adapt": 7,
     }
     ttrl.train(**settings, output="whole")
-    Path("fuse").write_text(f"reward 13 {signal.SIGKILL.value}")
+    Path("fuse").write_text(f"reward 14 {signal.SIGKILL.value}")  # 8 pools of preflight, then the sixth step
     plain.run_command("train", *plain.flags(settings | {"wandb": "offline"}), "--output", "run", expect=-signal.SIGKILL)
     assert json.loads(Path("run/state.json").read_text())["notes"]["checkpoint"] == "checkpoint-4"
     Path("fuse").write_text(f"reward 6 {signal.SIGINT.value}")
