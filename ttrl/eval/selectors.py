@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ttrl.data.types import Question
 from ttrl.rewards.judges import Chain, Scorer, split_steps
 from ttrl.rewards.vote import vote
+from ttrl.rollouts.sampler import as_shown
 from ttrl.rollouts.types import Rollout
 
 Rule = Callable[[Question, Sequence[Rollout]], str | None]
@@ -56,6 +57,5 @@ class BestScored:
 def _chain(question: Question, rollout: Rollout) -> Chain:
     text = rollout.text
     if rollout.repaired and rollout.answer:  # the scorer should judge the answer that would be taken
-        shown = (question.letters.index(rollout.answer) - rollout.shift) % len(question.choices)
-        text += f"\n\nAnswer: {question.letters[shown]}"
+        text += f"\n\nAnswer: {as_shown(question, rollout.answer, rollout.shift)}"
     return Chain(question.rotated(rollout.shift), split_steps(text))

@@ -29,6 +29,11 @@ def unrotate(question: Question, letter: str, shift: int) -> str:
     return LETTERS[question.choices.index(question.choices[original])]  # options of the same text are one answer
 
 
+def as_shown(question: Question, letter: str, shift: int) -> str:
+    """The letter under which the question's own option `letter` was shown."""
+    return LETTERS[(question.letters.index(letter) - shift) % len(question.choices)]
+
+
 @dataclass(frozen=True)
 class Sampler:
     engine: Engine

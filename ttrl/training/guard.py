@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ttrl.data.types import Question
 from ttrl.processes import spread
 from ttrl.rewards.vote import vote
-from ttrl.rollouts.sampler import Sampler
+from ttrl.rollouts.sampler import Sampler, as_shown
 from ttrl.rollouts.types import GREEDY, Rollout, Variant
 
 PROBE_QUESTIONS = 32
@@ -44,7 +44,7 @@ def _shifts(question: Question) -> list[int]:
 
 def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) -> Vitals:
     answers: Counter[str] = Counter()
-    letters: Counter[int] = Counter()
+    letters: Counter[str] = Counter()
     agreements = []
     for question, pool in zip(questions, pools, strict=True):
         result = vote(pool)
@@ -56,8 +56,7 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
             agreements.append(result.agreement)
             for rollout in pool:
                 if rollout.answer:
-                    shown = (question.letters.index(rollout.answer) - rollout.shift) % len(question.choices)
-                    letters[shown] += 1
+                    letters[as_shown(question, rollout.answer, rollout.shift)] += 1
     return Vitals(
         questions=len(questions),
         rotated=len(agreements),
