@@ -19,6 +19,14 @@ _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 _DECODE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
+class UnreadableImage(UserError):
+    """Raised for an image that was sound at start-up, so that a run can go on without it."""
+
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(f"The image {name} cannot be read ({getattr(cause, 'strerror', None) or cause}).")
+        self.name = name
+
+
 class Picture:
     """A file, or bytes inside a table."""
 
@@ -37,8 +45,11 @@ class Picture:
     def digest(self) -> str:
         """Identifies the content, whatever the file is called."""
         if not self._digest:
-            with self._open() as file:
-                self._digest = hashlib.sha256(file.read()).hexdigest()[:32]
+            try:
+                with self._open() as file:
+                    self._digest = hashlib.sha256(file.read()).hexdigest()[:32]
+            except OSError as error:
+                raise UnreadableImage(self.name, error) from None
         return self._digest
 
     def check(self) -> None:
@@ -70,18 +81,49 @@ class Picture:
     def load(self, max_pixels: int, rough: bool = False) -> Image.Image:
         """Upright RGB on a white ground, shrunk to at most `max_pixels`. `rough` lets a JPEG skip its finest detail."""
         try:
-            with self._open() as file, warnings.catch_warnings(action="ignore"):
-                opened = Image.open(file)
-                if rough:
-                    opened.draft(None, (math.isqrt(max_pixels),) * 2)
-                image = _to_rgb(ImageOps.exif_transpose(opened))
+            with warnings.catch_warnings(action="ignore"):
+                image = _to_rgb(self._upright(math.isqrt(max_pixels) if rough else 0))
         except _DECODE_ERRORS as error:
-            raise UserError(f"The image {self.name} cannot be read ({error}).") from None
+            raise UnreadableImage(self.name, error) from None
         scale = math.sqrt(max_pixels / (image.width * image.height))
         if scale >= 1:
             return image
         size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
         return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+
+    def _upright(self, rough_side: int) -> Image.Image:
+        with self._open() as file:
+            opened = Image.open(file)
+            if rough_side:
+                opened.draft(None, (rough_side, rough_side))
+            return ImageOps.exif_transpose(opened)
+
+
+class HeldPicture(Picture):
+    """A caller's PIL image. It is never changed."""
+
+    __slots__ = ("_image",)
+
+    def __init__(self, name: str, image: Image.Image) -> None:
+        super().__init__(name)
+        self._image = image
+
+    @property
+    def digest(self) -> str:
+        if not self._digest:
+            image = self.load(MAX_IMAGE_PIXELS)
+            self._digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
+        return self._digest
+
+    def check(self) -> None:
+        self._check_size(*self._image.size)
+        self.sketch = self.digest
+
+    def _upright(self, rough_side: int) -> Image.Image:
+        # Decoding a lazily opened file in place would keep its pixels for as long as the caller keeps the list.
+        if getattr(self._image, "tile", None) and Path(self.name).is_file() and not self._image.tell():
+            return super()._upright(rough_side)
+        return ImageOps.exif_transpose(self._image)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

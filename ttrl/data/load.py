@@ -4,13 +4,15 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ttrl.data import demo
 from ttrl.data.benchmarks import BENCHMARKS, Benchmark, find_benchmark
 from ttrl.data.folders import read_folder
+from ttrl.data.memory import held_rows
 from ttrl.data.rows import Item, RowReader
 from ttrl.data.scoring import RULES
-from ttrl.data.settings import DataConfig
+from ttrl.data.settings import IN_MEMORY, DataConfig
 from ttrl.data.split import stratified_subset
 from ttrl.data.tables import SUFFIXES, Row, column_name, read_dataset, read_file
 from ttrl.data.types import QuestionSet
@@ -22,13 +24,18 @@ _TABLES_IN_A_FOLDER = ("questions.jsonl", "questions.csv", "metadata.jsonl", "me
 logger = logging.getLogger(__name__)
 
 
-def load_questions(config: DataConfig) -> QuestionSet:
+def load_questions(config: DataConfig, held: Any = None, tolerant: bool = False) -> QuestionSet:
+    """`held` is data in memory. With `tolerant`, a bad image is noted in `unreadable` and not refused."""
     path = Path(config.data).expanduser().absolute()
     name = None if path.exists() else find_benchmark(config.data)
     benchmark = BENCHMARKS[name] if name else None
     if config.source and not benchmark:
         raise UserError("--source says where a benchmark lies, so --data must name one.")
-    if benchmark:
+    if held is not None:
+        rows, folder = held_rows(held, config.split), Path.cwd()
+    elif config.data == IN_MEMORY:
+        raise UserError("This run's data was given in memory. Hand it over again from Python, or name it with --data.")
+    elif benchmark:
         rows, folder = _benchmark_rows(benchmark, config), Path(config.source or ".").absolute().parent
         config = replace(config, columns={}, answer_format=benchmark.answer_format)
     elif config.data == "demo":
@@ -41,8 +48,12 @@ def load_questions(config: DataConfig) -> QuestionSet:
         config = replace(config, answer_format="text")  # the names of class folders
 
     items = _select(RowReader(rows, folder, config).items(), config, benchmark)
+    unreadable = {item.question.id: problem for item in items if (problem := _image_problem(item))}
     for item in items:
-        _check(item)
+        if item.gold and item.gold.rule not in RULES:
+            raise UserError(f"{item.where}: the scoring rule {item.gold.rule!r} is none of {', '.join(RULES)}.")
+        if item.question.id in unreadable and not tolerant:
+            raise UserError(f"{item.where}: {unreadable[item.question.id]}.")
     if not benchmark and (wordless := [item for item in items if not item.question.text]):
         logger.warning(
             "%d rows have no question, so the model is asked to answer the one in the image (first: %s). "
@@ -57,6 +68,7 @@ def load_questions(config: DataConfig) -> QuestionSet:
         {item.question.id: item.strata for item in items if item.strata},
         name,
         benchmark.needs_reasoning if benchmark else is_ttrl_file,
+        unreadable,
     )
 
 
@@ -121,12 +133,11 @@ def _select(items: list[Item], config: DataConfig, benchmark: Benchmark | None) 
     return items[: config.limit]
 
 
-def _check(item: Item) -> None:
-    if item.gold and item.gold.rule not in RULES:
-        raise UserError(f"{item.where}: the scoring rule {item.gold.rule!r} is none of {', '.join(RULES)}.")
+def _image_problem(item: Item) -> str | None:
     try:
         for image in item.question.images:
             if not image.sketch:
                 image.check()
     except UserError as error:
-        raise UserError(f"{item.where}: {error}.") from None
+        return str(error)
+    return None

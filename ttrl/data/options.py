@@ -10,6 +10,7 @@ from typing import Any
 from ttrl.answers import LETTERS
 from ttrl.answers.choices import label_index
 from ttrl.data.settings import AnswerFormat
+from ttrl.data.types import LABELS
 from ttrl.errors import UserError
 
 _OPTION_LINE = re.compile(r"\s*(?:\((\w)\)\s*|(\w)[.):](?:\s+|$))(.*)")
@@ -132,7 +133,7 @@ def resolve_answers(rows: Sequence[tuple[str, str, Sequence[str]]], answer_forma
         formats = {form for form in every if all(form in found for found in possible if found)} or {"letter", "text"}
     letters = []
     for (where, answer, choices), found in zip(rows, possible, strict=True):
-        named = {form: LETTERS[index] for form, index in found.items() if form in formats}
+        named = {form: LABELS[index] for form, index in found.items() if form in formats}
         if len(set(named.values())) > 1:
             ways = ", ".join(f"{letter} as {form}" for form, letter in named.items())
             raise UserError(f"{where}: the answer {answer!r} is ambiguous: {ways}. Say which with --answer_format.")

@@ -13,7 +13,7 @@ from ttrl.data.images import Picture
 from ttrl.data.options import as_list, as_text, parse_choices, resolve_answers, split_options
 from ttrl.data.settings import DataConfig
 from ttrl.data.tables import Row, column_name
-from ttrl.data.types import Gold, Question
+from ttrl.data.types import LABELS, MAX_OPTIONS, Gold, Question
 from ttrl.errors import UserError
 
 MAX_QUESTION_CHARACTERS = 100_000
@@ -100,10 +100,10 @@ class RowReader:
         stem, listed = split_options(text)
         if listed and (not choices or listed == choices):
             text, choices = stem, listed
-        if len(choices) == 1 or len(choices) > len(LETTERS):
-            raise UserError(f"a question takes 2 to {len(LETTERS)} options, and this has {len(choices)}")
+        if len(choices) == 1 or len(choices) > MAX_OPTIONS:
+            raise UserError(f"a question takes 2 to {MAX_OPTIONS:,} options, and this has {len(choices)}")
         if not all(choices):
-            raise UserError(f"option {LETTERS[choices.index('')]} is empty")
+            raise UserError(f"option {LABELS[choices.index('')]} is empty")
         images = self._images(row)
         if not text and not images:
             raise UserError("it has neither a question nor an image")

@@ -5,6 +5,8 @@ from ttrl.answers import Kind
 
 AnswerFormat = Literal["auto", "letter", "text", "index0", "index1"]
 
+IN_MEMORY = "<in memory>"  # stands in the settings for what a Python caller handed over
+
 
 @dataclass
 class DataConfig:
@@ -21,7 +23,7 @@ class DataConfig:
         columns: Your column for each of id, image, question, choices and answer.
         image_root: The folder in which the images now lie.
         question: The question, for a folder of images or a table that has none.
-        choices: The options that go with --question, such as cat,dog.
+        choices: The options that go with --question, such as cat,dog; or a file with a name to a line.
         kind: Read open answers as a number or as text. Default: by the question's wording.
         answer_format: How the answer column names an option. index0 counts from 0, index1 from 1.
     """

@@ -45,7 +45,7 @@ def read_file(path: Path) -> list[Row]:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
 
 
-def _row(where: str, names: Iterable[str], values: Iterable[Any]) -> Row:
+def make_row(where: str, names: Iterable[str], values: Iterable[Any]) -> Row:
     cells: dict[str, Any] = {}
     for name, value in zip(names, values, strict=False):
         if (name := column_name(name)) in cells:
@@ -74,7 +74,7 @@ def _read_json(path: Path, text: str) -> Iterator[Row]:
             where = f"{path}, row {number if isinstance(value, list) else line}"
             if not isinstance(item, dict):
                 raise UserError(f"{where}: expected an object with a question or an image.")
-            yield _row(where, item, item.values())
+            yield make_row(where, item, item.values())
         line += text.count("\n", start, at)
 
 
@@ -107,7 +107,7 @@ def _read_delimited(path: Path, lines: Iterator[str]) -> Iterator[Row]:
                     f"and text with a {delimiter!r} in it needs quotes."
                 )
             if any(cell.strip() for cell in cells) and cells != header:
-                yield _row(f"{path}, row {number}", header, chain(cells, [""] * len(header)))
+                yield make_row(f"{path}, row {number}", header, chain(cells, [""] * len(header)))
     except csv.Error as error:
         raise UserError(f"{path}, row {number + 1}: {error}. Check its quotes.") from None
 
@@ -138,13 +138,18 @@ def read_dataset(source: str, config: str | None, split: str | None) -> list[Row
             loaded = datasets.load_dataset(source, config, split=split)
     except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"The data set {source} cannot be loaded: {error}") from error
-    if isinstance(loaded, datasets.DatasetDict):
+    return arrow_rows(*choose_split(loaded, split, "/".join(filter(None, (source, config)))))
+
+
+def choose_split(loaded: Any, split: str | None, source: str) -> tuple[Any, str]:
+    """One split of a `DatasetDict`, or a `Dataset` as it is; and its name for messages."""
+    if isinstance(loaded, dict):
         split = split or next((name for name in _SPLITS if name in loaded), next(iter(loaded)))
         if split not in loaded:
             raise UserError(f"{source} has no split {split!r}. It has: {', '.join(loaded)}.")
         logger.info("Reading the %s split of %s.", split, source)
         loaded = loaded[split]
-    return arrow_rows(loaded, "/".join(part for part in (source, config, split) if part))
+    return loaded, "/".join(filter(None, (source, split)))
 
 
 def arrow_rows(dataset: Any, name: str) -> list[Row]:
@@ -161,7 +166,7 @@ def arrow_rows(dataset: Any, name: str) -> list[Row]:
                 cells = [None if cell is None or cell < 0 else labels[cell] for cell in cells]
         columns.append(cells)
     return [
-        _row(f"{name}, row {number}", dataset.features, values)
+        make_row(f"{name}, row {number}", dataset.features, values)
         for number, values in enumerate(zip(*columns, strict=True), start=1)
     ]
 

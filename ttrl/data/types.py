@@ -1,6 +1,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count, islice, product
 
 from ttrl.answers import LETTERS, Kind
 from ttrl.data.images import Picture
@@ -15,6 +16,10 @@ _CITES_POSITION = re.compile(
 _CITES_LABEL = re.compile(r"(?<![\w'’.-])(?!^A (?!(?:and|or|is|only|but)\b)[a-z\d])([A-Z])(?![\w'’-])")
 _QUESTION_CITES_LABEL = re.compile(r"\b(?:[Oo]ption|[Cc]hoice)s? \(?[A-Z]\b")
 
+MAX_OPTIONS = 1000
+# What stands for each option in answers and records: A to Z, then AA, AB... A prompt can list only the first 26.
+LABELS = tuple(islice(("".join(label) for size in count(1) for label in product(LETTERS, repeat=size)), MAX_OPTIONS))
+
 
 @dataclass(frozen=True, slots=True)
 class Question:
@@ -28,7 +33,7 @@ class Question:
 
     @property
     def letters(self) -> tuple[str, ...]:
-        return tuple(LETTERS[: len(self.choices)])
+        return LABELS[: len(self.choices)]
 
     @property
     def options_in_image(self) -> bool:
@@ -69,3 +74,5 @@ class QuestionSet:
     strata: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     benchmark: str | None = None
     needs_reasoning: bool = False  # maths sets, where a direct answer would be a guess
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # why, for each question whose image cannot be used
+    description: str = ""  # what was understood, in a line
