@@ -5,6 +5,7 @@ A process can always be killed.
 """
 
 import atexit
+import decimal
 import json
 import logging
 import queue
@@ -19,6 +20,8 @@ from ttrl.lru import Lru
 
 SECONDS_PER_CHECK = 2.0
 _SECONDS_TO_START = 120.0
+_EXACT, _SIX_DIGITS = decimal.Decimal("1e-40"), decimal.Decimal("5e-6")  # relative tolerances
+_ANY_SIZE = decimal.Context(prec=60, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
 
 logger = logging.getLogger(__name__)
 
@@ -26,32 +29,37 @@ logger = logging.getLogger(__name__)
 class LatexChecker:
     def __init__(self) -> None:
         self.failures: Counter[str] = Counter()  # "timeouts" and "errors"; each counts as not equal
-        self._known: Lru[bool | None] = Lru(100_000)
+        self._known: Lru[Any] = Lru(100_000)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         self._lines: queue.Queue[str] = queue.Queue()
         atexit.register(self.close)
 
     def equal(self, first: str, second: str) -> bool:
+        """Only pairs whose fingerprints agree reach math-verify.
+
+        So a vote costs one request an answer, not one a pair, and a hostile expression times out once. It also keeps
+        apart what math-verify lets through: two tiny values, or an equation and its right-hand side.
+        """
         with self._lock:
-            # Trying each against a plain number first lets a hostile expression time out once, not once per pair.
-            return all(self._ask(text, "1") is not None for text in (first, second)) and bool(self._ask(first, second))
+            one, other = self._ask(first), self._ask(second)
+            return bool(one and other and _fingerprints_agree(one, other) and self._ask(first, second))
 
-    def _ask(self, first: str, second: str) -> bool | None:
-        return self._known.get((first, second), lambda: self._ask_worker(first, second))
+    def _ask(self, *texts: str) -> Any:
+        return self._known.get(texts, lambda: self._ask_worker(texts))
 
-    def _ask_worker(self, first: str, second: str) -> bool | None:
+    def _ask_worker(self, texts: tuple[str, ...]) -> Any:
         process = self._process or self._start()
-        print(json.dumps([first, second]), file=process.stdin, flush=True)
+        print(json.dumps(texts), file=process.stdin, flush=True)
         try:
-            verdict: Any = json.loads(self._lines.get(timeout=SECONDS_PER_CHECK) or '"the checker died"')
+            reply = json.loads(self._lines.get(timeout=SECONDS_PER_CHECK) or '"the checker died"')
         except queue.Empty:
-            verdict = None
-        if isinstance(verdict, bool):
-            return verdict
+            reply = None
+        if isinstance(reply, bool | dict):
+            return reply
         self.close()
-        self.failures["errors" if verdict else "timeouts"] += 1
-        logger.warning("Could not compare %.60r with %.60r: %s.", first, second, verdict or "it took too long")
+        self.failures["errors" if reply else "timeouts"] += 1
+        logger.warning("Could not check %.130s: %s.", " against ".join(map(repr, texts)), reply or "it took too long")
         return None
 
     def _start(self) -> "subprocess.Popen[str]":
@@ -69,6 +77,17 @@ class LatexChecker:
             self._process.kill()
             self._process.wait()
             self._process = None
+
+
+def _fingerprints_agree(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    tolerance = _EXACT if one["exact"] and other["exact"] else _SIX_DIGITS
+
+    def close(first: str, second: str) -> bool:
+        with decimal.localcontext(_ANY_SIZE):
+            return first == second or abs(decimal.Decimal(first) / decimal.Decimal(second) - 1) <= tolerance
+
+    pairs = [(one["views"][view], other["views"][view]) for view in one["views"].keys() & other["views"].keys()]
+    return any(len(first) == len(second) and all(map(close, first, second)) for first, second in pairs)
 
 
 def _forward(output: IO[str], lines: "queue.Queue[str]") -> None:

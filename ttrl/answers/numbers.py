@@ -1,10 +1,11 @@
 """Numbers as people and models write them."""
 
 import re
-from decimal import Decimal
+from decimal import Context
 from fractions import Fraction
 
 from ttrl.answers.markup import unwrap
+from ttrl.answers.units import is_unit
 
 _ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -16,7 +17,7 @@ _SCALE = "|".join(_SCALES)
 _AFTER_SCALE = "|".join(f"(?<={scale})" for scale in _SCALES)
 _DIGITS = r"(?:\d{1,3}(?:[, \u00a0\u202f]\d{3}){1,8}(?!\d)|\d{1,40})(?:\.\d{1,40})?|\.\d{1,40}"
 NUMBER = re.compile(
-    r"(?<![\w.^])(?<!\d[,:])(?P<minus>(?<![)\d])[-−–](?=[\d.$€£\\])|(?:minus|negative) )?[$€£]?(?:"
+    r"(?<![^\W\u4e00-\u9fff])(?<![.^])(?<!\d[,:])(?P<minus>(?<![)\d])[-−–](?=[\d.$€£\\])|(?:minus|negative) )?[$€£]?(?:"
     r"(?:(?P<whole>\d{1,20}) ?(?=\\|(?<= )\d))?(?:\\[dt]?frac\{(?P<top>-?\d{1,20})\}\{(?P<bottom>\d{1,20})\}"
     r"|(?P<over>\d{1,20}) ?/ ?(?P<under>\d{1,20})(?!\.?\d))"
     r"|(?P<comma>0,\d{1,20}|\d{1,20},\d{1,2})(?![\d,])"
@@ -25,12 +26,6 @@ NUMBER = re.compile(
     rf"|(?P<words>(?:{_WORD})(?:(?:[ -]|(?:{_AFTER_SCALE}) and )(?:{_WORD})){{0,12}})\b)",
     re.IGNORECASE,
 )
-# What may follow a number and leave it a plain number. A lone letter is a variable unless it is a common unit.
-_UNIT = re.compile(
-    r"\s?(?:\\?%|°[CF]?|\^\{?\\circ\}?|[€£]|(?<= )(?:[mgsLhNJWVK]|[^\W\d_]{2,20}(?: [^\W\d_]{2,20})?)|[cmk]m|[mk]g|ml)"
-    r"(?:/[a-z]{1,3})?(?:\^\{?[23]\}?|[²³])?"
-)
-_CHANGES_THE_VALUE = re.compile(r"\b(?:pi|or|and|to|sqrt|squared|cubed|am|pm|half|halves|thirds?|quarters?)\b|π", re.I)
 
 
 def value_of(match: re.Match[str]) -> Fraction | None:
@@ -62,24 +57,31 @@ def _spelled(words: str) -> Fraction | None:
 
 
 def plain_maths(text: str) -> str:
-    return unwrap(text.replace("{,}", ",").replace(",\\!", ",")).replace("  ", " ")
+    text = re.sub(r"(?<=[\d)]) ?\* ?(?=[\d(])", " × ", text)  # else it would go with the emphasis marks
+    return " ".join(unwrap(re.sub(r"\{,\}|,\\! ?", ",", text).replace("\\!", "")).split())
+
+
+def parse_quantity(text: str) -> tuple[Fraction, str] | None:
+    """The value and the unit of a text that is one number and at most a unit."""
+    if len(text) > 300:
+        return None
+    currency = re.match(r"-?\\?([$€£])[^$]*$", text)  # two dollar signs are LaTeX
+    text = plain_maths(text).rstrip(". ")
+    match = NUMBER.match(text)
+    if not match or (value := value_of(match)) is None:
+        return None
+    unit = text[match.end() :].strip()
+    return (value, unit or (currency[1] if currency else "")) if not unit or is_unit(text, match.end()) else None
 
 
 def parse_number(text: str) -> Fraction | None:
-    """The value of a text that is one number and at most a unit."""
-    text = plain_maths(text[:300]).rstrip(". ")
-    match = NUMBER.match(text)
-    if not match:
-        return None
-    rest = text[match.end() :]
-    if rest and (not _UNIT.fullmatch(rest) or _CHANGES_THE_VALUE.search(rest)):
-        return None
-    return value_of(match)
+    quantity = parse_quantity(text)
+    return quantity[0] if quantity else None
 
 
 def format_number(value: Fraction) -> str:
     """A decimal where one is exact, else a fraction."""
     if value.denominator == 1:
         return str(value.numerator)
-    decimal = Decimal(value.numerator) / value.denominator
+    decimal = Context(prec=200).divide(value.numerator, value.denominator)
     return f"{decimal:f}" if Fraction(decimal) == value else str(value)

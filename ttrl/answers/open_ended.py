@@ -3,114 +3,133 @@
 import re
 
 from ttrl.answers import markup
-from ttrl.answers.numbers import NUMBER, format_number, parse_number, plain_maths, value_of
+from ttrl.answers.asked import Asked
+from ttrl.answers.commitments import Commitment, commitments
+from ttrl.answers.maths import looks_like_maths
+from ttrl.answers.numbers import NUMBER, parse_number, plain_maths
+from ttrl.answers.prose import concluded_number, stated_number
+from ttrl.answers.spelling import spell, split_unit
 
-MAX_WORDS = 8  # a longer sentence is no short answer, and would never share a vote
-_EDGE = 1500
-_LOOKS_LIKE_MATHS = re.compile(r"\\[a-zA-Z]|[\^=√π]|\d\s?[-+*/(]|[-+*/(]\s?\d|\d[a-z]\b|\b[a-z]\s?[+*/]\s?[a-z]\b")
-_SYMBOLIC = re.compile(r"\\(?:pi|sqrt|[dt]?frac|log|ln|sin|cos|tan|infty)|[√π]|\d\^(?!\{?\\circ)")
-_HEDGE = re.compile(r"\b(?:or|between)\b")
+MAX_WORDS = 8  # a longer sentence is no short answer, and would never share a vote; mathematics has no limit
 _ANSWER_FRAME = re.compile(r"(?:it(?:'s| is)|th(?:is|at) is|they are|these are|the [\w ]{1,50}? (?:is|are)) ", re.I)
-
-
-def looks_like_maths(text: str) -> bool:
-    return bool(_LOOKS_LIKE_MATHS.search(text))
-
-
-def _stated_number(statement: str, first_wins: bool = False) -> str | None:
-    statement = re.sub(r"\([^()\d]{0,40}[a-z]{3}[^()]{0,60}\)", "", plain_maths(statement))
-    statement = re.sub(r"\b(?:this|that|the|each|no|which|any) one\b|\bone of\b", "", statement, flags=re.IGNORECASE)
-    result = re.split(r"=|≈|\\approx|\bequals\b", statement)[-1].strip()
-    if (value := parse_number(result)) is not None:
-        return format_number(value)
-    if _SYMBOLIC.search(result):
-        return result.rstrip(". ") if first_wins and len(result.split()) <= MAX_WORDS else None
-    if clock := re.fullmatch(r"\D{0,60}?(\d{1,2}:\d\d)\D{0,20}", result):
-        return clock[1]
-    matches = list(NUMBER.finditer(result))
-    if len(matches) > 1 and not _HEDGE.search(result):
-        stated = [m for m in matches if re.search(r"\b(?:is|are|be|gives?|get|of):? $", result[: m.start()][-12:])]
-        leads = (first_wins or "=" in statement) and not matches[0].start()
-        matches = matches[:1] if leads else [m for m in stated[-1:] if m is matches[-1]] or matches
-    values = {value_of(match) for match in matches}
-    if len(values) != 1 or re.match(r"\s?[-+*×/^]\s?[\d(]|\s?[+×*]", result[matches[-1].end() :]):
-        return None
-    if re.search(r"\bnot (?:\w+ )?$", result[: matches[0].start()][-20:]) or (value := values.pop()) is None:
-        return None
-    return format_number(value)
-
-
-def read_number(text: str, cut_off: bool) -> str | None:
-    for commitment in markup.commitments(text):
-        statement = commitment.text if commitment.boxed else next(iter(markup.sentences(commitment.text)), "")
-        if cut_off and not commitment.boxed and text.endswith(statement):
-            continue  # its last digits may be lost
-        if (number := _stated_number(statement, first_wins=True)) is not None:
-            return number
-        if commitment.boxed or markup.refuses(statement) or _HEDGE.search(statement):
-            return None
-    opening, closing = markup.sentences(text[:_EDGE]), markup.sentences(text[-_EDGE:])
-    if not opening or not closing:
-        return None
-    is_list = bool(re.match(r"1\.\s+\S", text))
-    alone = None if is_list or (cut_off and len(opening) == 1) else parse_number(opening[0])
-    if alone is not None:
-        return format_number(alone)
-    if cut_off or markup.refuses(closing[-1]):
-        return None
-    bold = [value for span in markup.bold_spans(closing[-1]) if (value := parse_number(span)) is not None]
-    if bold:
-        return format_number(bold[-1])
-    with_numbers = [sentence for sentence in closing[-2:] if NUMBER.search(sentence) and not sentence.endswith("?")]
-    return _stated_number(with_numbers[-1]) if with_numbers else None
+_VERB = re.compile(r" (?:is|are|was|were|has|have|had) ")
+_PREAMBLE = re.compile(
+    r"#|1\.$|(?:sure|okay|ok|well|hmm|certainly|of course|let|step|solution|first|I|we)\b"
+    r"|\w+ (?:it|them|the|this|both|each|\w{3,}ly)\b|.*[a-z]!$",
+    re.I,
+)
+_WORKING_IN_BRACKETS = re.compile(r"\d \((?:[-\d .,+*×x/=%]|\\times|\\cdot|\\div)+(?<!x)\)")  # "12 (3 × 4)"
 
 
 def normalise_text(text: str) -> str | None:
-    """One spelling for a short answer: a plain number, LaTeX as written, or lower-case words."""
-    text = text.strip().rstrip(".。!").strip()
-    if (value := parse_number(text)) is not None and not re.match(r"[A-Za-z]+ (?!\w+$)|one [a-z]", text, re.I):
-        return format_number(value)
-    if looks_like_maths(markup.unwrap(text)):
-        return re.sub(r"^(?:\$+|\\[(\[]|\*\*)|(?:\$+|\\[)\]]|\*\*)$", "", text).strip()
-    words = markup.unwrap(text).casefold().strip(" \"'“”.,;:!?").split()
-    if len(words) > 1 and words[0] in ("a", "an", "the"):  # a lone "A" is an answer
-        words = words[1:]
-    return " ".join(words) if any(character.isalnum() for character in "".join(words)) else None
+    """One spelling for a short answer, less its unit: a plain number, LaTeX as written, or lower-case words."""
+    return split_unit(text)[0]
 
 
-def _short_answer(statement: str) -> str | None:
+def _claim(statement: str) -> str:
+    """A statement without the reason after it, or an exclamation mark that is no factorial."""
+    claim = markup.clauses(statement)[0]
+    return claim[:-1] if claim.endswith("!") and parse_number(claim[:-1]) is not None else claim
+
+
+def _is_value(statement: str) -> bool:
+    value = normalise_text(_claim(statement)) or ""
+    return parse_number(value) is not None or looks_like_maths(value)
+
+
+def _may_be_cut_short(commitment: Commitment, text: str, cut_off: bool) -> bool:
+    return cut_off and not commitment.boxed and text.endswith(commitment.statement)
+
+
+def _committed_number(commitment: Commitment, asked: Asked) -> str | None:
+    claim = commitment.text if commitment.boxed else _claim(commitment.statement)
+    result = re.split(r"=|≈|\\approx", claim)[-1] if claim.count("=") < 2 or "," not in claim else claim
+    if _is_value(result) and not re.search(r"\bor\b", result) and not _WORKING_IN_BRACKETS.search(result):
+        return normalise_text(result)
+    plain = plain_maths(claim)
+    first = NUMBER.match(plain)
+    if first and re.match(r"[,;]? (?!or\b|to\b|and\b)[a-z(]", plain[first.end() :]) and "=" not in plain:
+        asked = Asked(None)  # "Answer: 5 of the bars" holds even where the question gave a 5
+    found = stated_number(commitment.statement, asked)
+    return found.number if found else None
+
+
+def read_number(text: str, asked: Asked, cut_off: bool) -> str | None:
+    for commitment in commitments(text, _is_value):
+        if _may_be_cut_short(commitment, text, cut_off):
+            continue
+        if (number := _committed_number(commitment, asked)) is not None:
+            return number
+        statement = commitment.statement
+        if commitment.boxed or markup.refuses(statement) or re.search(r"\b(?:or|between)\b", statement):
+            return None
+    return concluded_number(text, asked, cut_off)
+
+
+def _short_answer(statement: str, asked: Asked) -> str | None:
     if markup.refuses(statement) or statement.endswith(("?", ":")):
         return None
     if verdict := re.match(r"\W{0,3}(yes|no)\W{0,2}[,.!;]", statement, re.IGNORECASE):
         return verdict[1].lower()
     if bold := markup.bold_spans(statement):
-        return normalise_text(bold[-1])
-    if re.fullmatch(r"[^=a-zA-Z]*\d[^=a-zA-Z]*=[^=]+", statement):  # a sum worked out, as against an equation
-        return _stated_number(statement)
-    if frame := _ANSWER_FRAME.match(statement):
-        statement = statement[frame.end() :]
-    statement = re.split(r",? (?:because|since)\b", statement)[0]
-    if re.match(r"there (?:is|are) ", statement, re.IGNORECASE) and (count := _stated_number(statement)):
-        return count
-    return normalise_text(statement) if len(statement.split()) <= MAX_WORDS or "$" in statement[:1] else None
+        return spell(bold[-1])
+    if len(quoted := [span for span in re.findall(r'["“]([^"“”]{1,80})["”]', statement) if not asked.gave(span)]) == 1:
+        return spell(quoted[0])
+    claim = _claim(markup.conclusion(statement) or statement)
+    if verb := _VERB.search(claim):  # "Spain has the most visitors": the answer is the side that is news
+        news = [side for side in (claim[: verb.start()], claim[verb.end() :]) if not asked.gave(side)]
+        claim = news[0] if len(news) == 1 and not re.match(r"(?:it|th\w{2,3})$", news[0], re.I) else claim
+    if frame := _ANSWER_FRAME.match(claim):
+        claim = claim[frame.end() :]
+    is_sum = re.fullmatch(r"[^=a-zA-Z]*\d[^=a-zA-Z]*=[^=a-zA-Z]+", claim)  # worked out, as against an equation
+    if (is_sum or re.match(r"there (?:is|are) (?!no )", claim, re.I)) and (found := stated_number(claim, asked)):
+        return found.number
+    return spell(claim) if _is_value(claim) or (len(claim.split()) <= MAX_WORDS and " or " not in claim) else None
 
 
-def read_text(text: str, cut_off: bool) -> str | None:
-    for commitment in markup.commitments(text):
+def _closing_value(text: str, asked: Asked) -> str | None:
+    """The value that `text` ends by concluding. Bold alone may be a detail, if the question asks for something else."""
+    last = (markup.sentences(text[-markup.EDGE :]) or [""])[-1]
+    concludes = re.search(r"\b(?:so|thus|hence|therefore)\b", last, re.IGNORECASE)
+    answer = _short_answer(last, asked) if concludes or (markup.bold_spans(last) and not asked.text) else None
+    return answer if answer and _is_value(answer) and not asked.wants_name else None
+
+
+def read_text(text: str, asked: Asked, cut_off: bool) -> str | None:
+    for commitment in commitments(text, _is_value):
         if commitment.boxed:
-            return (
-                commitment.text if looks_like_maths(markup.unwrap(commitment.text)) else normalise_text(commitment.text)
-            )
-        lines = [line for line in markup.sentences(commitment.text) if markup.unwrap(line)]
-        if lines and not (cut_off and text.endswith(lines[0])):
-            if markup.refuses(lines[0]):
-                return None
-            if answer := _short_answer(lines[0]):
+            return spell(commitment.text) or commitment.text
+        if commitment.statement and not _may_be_cut_short(commitment, text, cut_off):
+            answer = _short_answer(commitment.statement, asked)
+            if answer and not (commitment.explicit or cut_off or _is_value(answer) or commitment.statement.istitle()):
+                return _closing_value(text[commitment.end :], asked) or answer  # "The answer is positive. So it is 7."
+            if answer or commitment.explicit or markup.refuses(commitment.statement):
                 return answer
-    opening = markup.sentences(text[:_EDGE])
-    if not opening or (cut_off and len(opening) == 1):
+    opening, closing = markup.sentences(text[: markup.EDGE]), markup.sentences(text[-markup.EDGE :])
+    if not opening or not closing or (cut_off and len(opening) == 1):
         return None
-    if len(opening) == 1 or len(opening[0].split()) <= 3 or re.match(r"(?:yes|no),", opening[0], re.IGNORECASE):
-        return None if re.fullmatch(r"1\.|step 1\W*", opening[0], re.I) and opening[1:] else _short_answer(opening[0])
-    closing = markup.sentences(text[-_EDGE:])
-    return _short_answer(closing[-1]) if closing and not cut_off and markup.bold_spans(closing[-1]) else None
+    first, last = opening[0], closing[-1]
+    if len(opening) == 1 or re.match(r"(?:yes|no)[,.!]", first, re.IGNORECASE):
+        return _short_answer(first, asked) if len(text) <= markup.EDGE or opening[1:] else None
+    concluded = None if cut_off else markup.conclusion(last)
+    if concluded and (value := _closing_value(last, asked)):
+        return value
+    if len(first.split()) <= 3 and not _PREAMBLE.match(first):
+        return _short_answer(first, asked)
+    if not cut_off and (markup.bold_spans(last) or asked.share_repeated(last) >= (0.5 if concluded else 1)):
+        return _short_answer(last, asked)
+    return _short_answer(first, asked) if asked.share_repeated(first) == 1 and not _PREAMBLE.match(first) else None
+
+
+def read_open(text: str, asked: Asked, cut_off: bool, wants_number: bool) -> str | None:
+    """The kind is often a guess from the wording, so the question has a say in which reader is tried."""
+    if not wants_number or asked.wants_name:
+        answer = read_text(text, asked, cut_off)
+        if asked.wants_quantity and not _is_value(answer or ""):
+            return read_number(text, asked, cut_off) or answer
+        return answer
+    number = read_number(text, asked, cut_off)
+    if number is None and asked.text and not asked.wants_quantity:
+        words = read_text(text, asked, cut_off)
+        return None if NUMBER.search(words or "") else words
+    return number
