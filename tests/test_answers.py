@@ -1,5 +1,5 @@
 import json
-import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -179,20 +179,26 @@ def test_any_text_gives_an_option_or_nothing(reply):
 
 @pytest.mark.parametrize("unit", ["a ", "A", "1", "1,", " ", "\n", "*", r"\boxed{", "{", "Answer: ", "(A) ", "<think>"])
 def test_a_megabyte_is_read_without_backtracking(unit):
-    # Quadratic work on a million characters would take hours, so this bound says nothing about the machine.
-    reply, started = unit * (1_000_000 // len(unit)), time.process_time()
+    reply = unit * (1_000_000 // len(unit))  # quadratic work on this would never end
     assert extract_answer(f"{reply}</think>\nFinal answer: B", FLOWERS) == "B"
-    for kind in ("choice", "number", "text"):
-        extract_answer(f"x {reply} x", FLOWERS if kind == "choice" else None, kind)
-    assert time.process_time() - started < 60
+    assert extract_answer(f"x {reply} x", FLOWERS, question=reply) in (None, "A")
+    assert extract_answer(f"x {reply} x", kind="number", question=reply) in (None, "1")
+    assert extract_answer(f"x {reply} x", kind="text", question=reply) in (None, "x")
 
 
-def test_real_replies(shared):
-    rows = [json.loads(line) for line in (shared / "data/responses.jsonl").read_text().splitlines()]
-    missed = misread = 0
-    for row in rows:
-        answer, expected = extract_answer(row["response"], row.get("choices"), row["kind"]), row["expected"]
-        agrees = answer == expected or (None not in (answer, expected) and same_answer(answer, expected))
-        missed, misread = missed + (not agrees), misread + (not agrees and answer is not None)
-    print(f"{len(rows) - missed} of {len(rows)} agree; {misread} read as another answer")
-    assert missed <= 0.02 * len(rows) and misread <= 0.005 * len(rows)
+@pytest.mark.parametrize(
+    ("name", "least_right", "most_misread"), [("responses", 0.99, 0.005), ("responses-prose", 0.96, 0.01)]
+)
+def test_real_replies(shared, name, least_right, most_misread):
+    rows = [json.loads(line) for line in (shared / f"data/{name}.jsonl").read_text("utf-8").splitlines()]
+    outcomes = [outcome(row) for row in rows]
+    print(f"\n{name}: even rows {Counter(outcomes[::2])}, odd rows {Counter(outcomes[1::2])}")
+    assert outcomes.count("right") >= least_right * len(rows)
+    assert outcomes.count("misread") <= most_misread * len(rows)
+
+
+def outcome(row):
+    answer = extract_answer(row["response"], row.get("choices"), row["kind"], question=row.get("question"))
+    if answer is None:
+        return "right" if row["expected"] is None else "unreadable"
+    return "right" if row["expected"] is not None and same_answer(answer, row["expected"]) else "misread"

@@ -12,13 +12,13 @@ _COMMON = (
 _STOP_WORDS = frozenset(_COMMON.split())
 _QUANTITIES = "number|value|sum|total|difference|average|mean|median|ratio|percent|percentage|year|length|area|angle"
 _ASKS_QUANTITY = re.compile(
-    rf"\bhow (?:many|much|long|old|far|tall)\b|\b(?:wh(?:at|ich)|find)(?:'s| is| was)?(?: the(?: \w+)?)? (?:{_QUANTITIES})\b"
-    r"|^(?:count|calculate|compute)\b",
+    rf"\bhow (?:many|much|long|old|far|tall)\b|\b(?:wh(?:at|ich)|find)(?:'s| is| was)?(?: the(?: \w+)?)? "
+    rf"(?:{_QUANTITIES})\b|^(?:count|calculate|compute)\b",
     re.IGNORECASE,
 )
 _ASKS_NAME = re.compile(
     r"\b(?:who|whose)\b|\bwhich\b|\bwhat (?!is|are|was|were|will|would|do)\w+ (?:has|have|had)\b"
-    r"|^(?:is|are|was|were|does|do|did)\b",
+    r"|^(?:name|is|are|was|were|does|do|did)\b",
     re.IGNORECASE,
 )
 _COUNTED = re.compile(r"\bhow many (?:of the )?(.+?) (?:is|are|was|were|do|does|did|ha\w+|can|will|in|on)\b", re.I)

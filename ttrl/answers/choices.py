@@ -16,7 +16,8 @@ _CYRILLIC = "АБВГДЕ"  # labels go by position: the third looks like a Lati
 _LABEL = rf"[A-Za-z{_CYRILLIC}{_CYRILLIC.lower()}]"
 _FILLER = re.compile(
     r"(?:(?:most likely|likely|probably|therefore|thus|clearly|definitely|indeed|then|approximately|actually"
-    r"|(?:the )?(?:option|choice|letter|answer|(?:closest|nearest)(?: one)?)|вариант)\b[\s,:]{0,4}|选项|[\s\-–>\"'“«:]){0,8}",
+    r"|(?:the )?(?:option|choice|letter|answer|(?:closest|nearest)(?: one)?)|"
+    r"вариант)\b[\s,:]{0,4}|选项|[\s\-–>\"'“«:]){0,8}",
     re.IGNORECASE,
 )
 _LEADING = re.compile(rf"(?P<open>[(\[{{（<]\s?)?(?P<label>{_LABEL})(?![A-Za-zА-я\d_]|['’-]\w|\.[A-Za-z]\.)")
@@ -182,6 +183,8 @@ def read_choice(text: str, choices: Sequence[str], asked: Asked, cut_off: bool) 
 
 def _explicit(text: str, options: _Options) -> set[int] | None:
     def is_option(statement: str) -> bool:
+        if _MENTION.search(statement):
+            return True
         return (
             options.leading(statement) is not None
             or options.equal_to(re.sub("^(?:an?|the) ", "", statement)) is not None

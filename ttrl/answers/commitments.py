@@ -31,7 +31,7 @@ _CUE = re.compile(
 _SUPPOSED = re.compile(
     r"\b(?:incorrect|wrong|if|whether|suppose|assume|unless|(?:check|verify|confirm)(?:ing)?) (?:\w{1,12} ){0,2}$", re.I
 )
-_BY_THE_WAY = re.compile(r"\b(?:if|otherwise|note|unless)\b[^.\n]*$", re.IGNORECASE)
+_BY_THE_WAY = re.compile(r"\b(?:if\b.*\b(?:were|was|had)|otherwise|(?-i:Note)|unless)\b[^.\n]*$", re.IGNORECASE)
 # Says how good the answer is, or how it was found.
 _APPRAISAL = re.compile(
     r"(?:(?:\w{2,12}ly|indeed|also|still|thus|therefore) )?(?:(?:in)?correct|consistent|reasonable|plausible|valid"

@@ -50,7 +50,7 @@ def same_answer(first: str, second: str) -> bool:
 def group_answers(answers: Iterable[str]) -> dict[str, str]:
     """Maps each answer to one spelling that stands for all that equal it, whatever their order."""
     votes = Counter(answers)
-    spelling = {}
+    spelling: dict[str, str] = {}
     for same_value in _by_value(sorted(votes, key=_shortest)):
         for group in _without_conflicts(same_value):
             # A stray "12" must not stand for ten "12 March": it would match a gold "12 April".

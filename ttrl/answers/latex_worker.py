@@ -1,4 +1,4 @@
-"""Run by `latex.py`: answers a request a line. One expression gets its fingerprint, and two get math-verify's verdict."""
+"""Run by `latex.py`: a request a line. One expression gets its fingerprint, and two get math-verify's verdict."""
 
 import faulthandler
 import json

@@ -15,10 +15,13 @@ _ANSWER_FRAME = re.compile(r"(?:it(?:'s| is)|th(?:is|at) is|they are|these are|t
 _VERB = re.compile(r" (?:is|are|was|were|has|have|had) ")
 _PREAMBLE = re.compile(
     r"#|1\.$|(?:sure|okay|ok|well|hmm|certainly|of course|let|step|solution|first|I|we)\b"
-    r"|\w+ (?:it|them|the|this|both|each|\w{3,}ly)\b|.*[a-z]!$",
+    r"|\w+ (?:it|them|the|this|both|each|(?-i:[a-z]{3,}ly))\b|.* [a-z]+!$",
     re.I,
 )
-_WORKING_IN_BRACKETS = re.compile(r"\d \((?:[-\d .,+*×x/=%]|\\times|\\cdot|\\div)+(?<!x)\)")  # "12 (3 × 4)"
+_REMARK = re.compile(r"(?:\w+,? )?(?:this|the|our) answer is\b|I hope\b", re.IGNORECASE)
+_WORKING_IN_BRACKETS = re.compile(
+    r"\d \((?:[-\d .,+*×/=%]|x(?= ?\d)|\\times|\\cdot|\\div|\\text\{\w+\})+\)"
+)  # "12 (3 × 4)"
 
 
 def normalise_text(text: str) -> str | None:
@@ -79,6 +82,8 @@ def _short_answer(statement: str, asked: Asked) -> str | None:
     if verb := _VERB.search(claim):  # "Spain has the most visitors": the answer is the side that is news
         news = [side for side in (claim[: verb.start()], claim[verb.end() :]) if not asked.gave(side)]
         claim = news[0] if len(news) == 1 and not re.match(r"(?:it|th\w{2,3})$", news[0], re.I) else claim
+    if (doing := re.match(r"\w+ing ", claim)) and asked.gave(doing[0]):  # "holding an umbrella"
+        claim = claim[doing.end() :]
     if frame := _ANSWER_FRAME.match(claim):
         claim = claim[frame.end() :]
     is_sum = re.fullmatch(r"[^=a-zA-Z]*\d[^=a-zA-Z]*=[^=a-zA-Z]+", claim)  # worked out, as against an equation
@@ -95,6 +100,10 @@ def _closing_value(text: str, asked: Asked) -> str | None:
     return answer if answer and _is_value(answer) and not asked.wants_name else None
 
 
+def _without_remarks(text: str) -> list[str]:
+    return [sentence for sentence in markup.sentences(text) if not _REMARK.match(sentence)]
+
+
 def read_text(text: str, asked: Asked, cut_off: bool) -> str | None:
     for commitment in commitments(text, _is_value):
         if commitment.boxed:
@@ -105,7 +114,7 @@ def read_text(text: str, asked: Asked, cut_off: bool) -> str | None:
                 return _closing_value(text[commitment.end :], asked) or answer  # "The answer is positive. So it is 7."
             if answer or commitment.explicit or markup.refuses(commitment.statement):
                 return answer
-    opening, closing = markup.sentences(text[: markup.EDGE]), markup.sentences(text[-markup.EDGE :])
+    opening, closing = _without_remarks(text[: markup.EDGE]), _without_remarks(text[-markup.EDGE :])
     if not opening or not closing or (cut_off and len(opening) == 1):
         return None
     first, last = opening[0], closing[-1]
@@ -116,20 +125,16 @@ def read_text(text: str, asked: Asked, cut_off: bool) -> str | None:
         return value
     if len(first.split()) <= 3 and not _PREAMBLE.match(first):
         return _short_answer(first, asked)
-    if not cut_off and (markup.bold_spans(last) or asked.share_repeated(last) >= (0.5 if concluded else 1)):
+    if not cut_off and (markup.bold_spans(last) or asked.share_repeated(last) >= (0.5 if concluded else 0.75)):
         return _short_answer(last, asked)
     return _short_answer(first, asked) if asked.share_repeated(first) == 1 and not _PREAMBLE.match(first) else None
 
 
 def read_open(text: str, asked: Asked, cut_off: bool, wants_number: bool) -> str | None:
     """The kind is often a guess from the wording, so the question has a say in which reader is tried."""
-    if not wants_number or asked.wants_name:
-        answer = read_text(text, asked, cut_off)
-        if asked.wants_quantity and not _is_value(answer or ""):
-            return read_number(text, asked, cut_off) or answer
-        return answer
-    number = read_number(text, asked, cut_off)
-    if number is None and asked.text and not asked.wants_quantity:
-        words = read_text(text, asked, cut_off)
-        return None if NUMBER.search(words or "") else words
-    return number
+    if wants_number and not asked.wants_name:
+        return read_number(text, asked, cut_off)
+    answer = read_text(text, asked, cut_off)
+    if asked.wants_quantity and not _is_value(answer or ""):
+        return read_number(text, asked, cut_off) or answer
+    return answer

@@ -16,8 +16,8 @@ _RESTATES = 0.6  # the share of the question's words that a sentence repeats whe
 
 _ASIDE = re.compile(r"(?<!\S)\((?=[^()\\]{0,40}[a-z]{3})[^()\\]{1,100}\)|(?<=[\da-z]) \([^()]{1,60}\)(?=[.,]|$)")
 _NOT_A_COUNT = re.compile(
-    r"\b(?:this|that|the|each|no|which|any|\w+est) one\b|\bone (?:of|another)\b|\b(?:the|these|those|all) (?:two|three)\b"
-    r"|^\W{0,3}(?:step )?\d{1,2}[.):] (?=\S)",
+    r"\b(?:this|that|the|each|no|which|any|\w+est) one\b|\bone (?:of|another)\b"
+    r"|\b(?:the|these|those|all) (?:two|three)\b|^\W{0,3}(?:step )?\d{1,2}[.):] (?=\S)",
     re.IGNORECASE,
 )
 _NOTHING = re.compile(
@@ -26,24 +26,27 @@ _NOTHING = re.compile(
     re.IGNORECASE,
 )
 _THEREFORE = re.compile(
-    r"[,;] (?:and )?(?:so|then|thus|therefore|hence|giving|leaving|making|resulting in)\b|\band so\b"
+    r"[,;] (?:and )?(?:so|then|thus|therefore|hence|giving|leaving|making|totall?ing|resulting in)\b|\band so\b"
 )
 _PREMISE = re.compile(r"^(?:if|since|because|after|when|given|as|with|out of)\b.{1,200}?, ", re.IGNORECASE)
 _ROUGHLY = r"(?:(?:about|approximately|around|roughly|nearly|only|just|exactly|also|now|still|therefore|then),? ){0,2}"
 _STATES = re.compile(
-    r"(?:\b(?:is|are|was|were|be|equals?|(?:equal|comes?|amounts?|up) to|gives?|get|ha(?:s|ve|d)|(?:an? \w+|total) of|left with"
-    rf"|costs?|needs?|see|makes?|leaves|yields|total(?:s|l?ing)|(?:total|sum) to):?|[=≈是为]|\\approx) ?{_ROUGHLY}$",
+    r"(?:\b(?:is|are|was|were|be|equals?|(?:equal|comes?|amounts?|up) to|gives?|get|ha(?:s|ve|d)|(?:an? \w+|total) of"
+    r"|left with|costs?|pa(?:ys?|id)|needs?|see|makes?|leaves|yields|total(?:s|l?ing)"
+    rf"|(?:total|sum) to):?|[=≈是为]|\\approx) ?{_ROUGHLY}$",
     re.IGNORECASE,
 )
 _LISTED = re.compile(r"[^\s,]{0,2}(?: (?!is |are )[a-z]+){0,3}(?:,|,? and) ")  # between "4 cubes" and "3 balls"
 _CONDITION = re.compile(r"\b(?:when|at|for|where) \w{1,2} ?= ?-?[\d.]+(?=[,.]?$|,? [a-z]{2}|, )")
 _LOCATES = re.compile(
-    rf"\b(?:out of|from|to|in|at|for|per|by|after|before|figure|question|step|row|column|image|day|week|year) {_ROUGHLY}$",
+    r"\b(?:out of|from|to|in|at|for|per|by|after|before"
+    rf"|figure|question|step|row|column|image|day|week|year) {_ROUGHLY}$",
     re.IGNORECASE,
 )
 _RULED_OUT_BEFORE = re.compile(  # a bound, a denial, or a part of an expression
     rf"\b(?:than(?: or equal to)?|below|above|over|under|least|most|exceed(?:s|ing)?) {_ROUGHLY}$|[<>≤≥] ?$|"
-    r"(?:\bnot|n't) (?:\w+ )?$|(?:[+×*/÷^√_]|[\d)] ?[-x]|\\[a-z]{3,5}(?<!\\quad)|\}) ?[({]?$"
+    r"(?:\bnot|n't) (?:\w+ )?$|(?:[+×*/÷^√_]|[\d)] ?[-x]|\\[a-z]{3,5}(?<!\\quad)|\}) ?[({]?$",
+    re.IGNORECASE,
 )
 _RULED_OUT_AFTER = re.compile(
     r" ?(?:[-x] ?[\d(]|[+×*/÷^=](?!\{?\\circ|[a-z])|\\(?:times|cdot|div|pi|sqrt)|[√π])|[a-z]\b"
@@ -51,6 +54,7 @@ _RULED_OUT_AFTER = re.compile(
 _UNIT_LETTER = re.compile(r"(?<=\d)(?=[mgsh]\b)")
 _HEDGE = re.compile(
     r"\d\S{0,3} (?:or|to) \d|\bbetween \d\S* and \d|\d[-–]\d+ [a-z]|\b(?:one|two|three|four) or \w+(?<!more)\b"
+    r"|\d (?:feet|ft|hours?|minutes?|pounds?) (?:and )?\d"  # one quantity in two units
 )
 _SYMBOLIC = re.compile(r"\\(?:pi|sqrt|[dt]?frac|log|ln|sin|cos|tan|infty)|[√π]|sqrt|\d\^(?!\{?\\circ)")
 _RESULT = re.compile(r"=|\b(?:total|result|le(?:ft|aves)|remain\w*|gets?|gives|altogether)\b", re.IGNORECASE)
@@ -122,7 +126,9 @@ def _mentions(clause: str, asked: Asked) -> Iterator[tuple[tuple[int, ...], Stat
             continue
         phrase = re.split(r"[,:;\d]| and ", clause[match.end() : match.end() + 40])[0]
         is_counted = role > Role.LOCATES and bool(asked.counted) and asked.counted <= set(content_words(phrase))
-        rank = (asked.wants_year and is_year, role, is_counted, is_new, role > Role.LOCATES or not is_year)
+        subject = content_words(before)[-1:] if _STATES.search(before) and not asked.counted else []
+        is_named = any(word in asked.words for word in subject)
+        rank = (asked.wants_year and is_year, role, is_counted or is_named, is_new, role > Role.LOCATES or not is_year)
         yield rank, Stated(format_number(value), role, measure_after(clause, match.end()))
 
 

@@ -29,7 +29,7 @@ def spell(text: str) -> str | None:
     """`text` as the reader returns it: with its unit, so that 5 cm and 5 km stay apart in a vote."""
     value, unit = split_unit(text)
     written = without_delimiters(text.strip().rstrip(".。"))
-    if value and ("frac" in written or (unit and not parse_quantity(value))):
+    if value and (re.search(r"\\[dt]?frac", written) or (unit and not parse_quantity(value))):
         return written
     if value is None or not unit:
         return value

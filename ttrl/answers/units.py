@@ -21,7 +21,8 @@ UNIT = re.compile(
 )
 # After an expression, where letters are variables unless they are set as text or are a known unit.
 _AFTER_EXPRESSION = re.compile(
-    rf"(?:\\[ ,;]|[ ~]){{0,3}}(?:\\(?:text|mathrm|mbox)\{{[ ~a-zA-Z/^23]{{2,30}}\}}|\\text\{{[a-zA-Z]\}}|°|\^\{{?\\circ\}}?"
+    rf"(?:\\[ ,;]|[ ~]){{0,3}}(?:\\(?:text|mathrm|mbox)\{{[ ~a-zA-Z/^23]{{2,30}}\}}|\\text\{{[a-zA-Z]\}}"
+    r"|°|\^\{?\\circ\}?"
     rf"|(?<=[ \d}})π])(?<![-+=*/] )(?:{_SHORT}|(?<= )m|(?:square )?(?:[a-z]{{3,12}}s|feet))){_PER}$"
 )
 _CHANGES_THE_VALUE = re.compile(
