@@ -3,20 +3,31 @@
 import hashlib
 import io
 import math
+import struct
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from PIL import Image, ImageOps
+import pillow_heif
+from PIL import Image, ImageFile, PngImagePlugin
 
+from ttrl.data.pixels import as_shown
 from ttrl.errors import UserError
 
 MAX_IMAGE_PIXELS = 120_000_000
 MAX_ASPECT_RATIO = 200
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
+    *(".heic", ".heif", ".hif", ".jp2", ".j2k", ".jpf", ".jpx", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".pcx", ".qoi"),
+)
 _SAMPLE_BYTES = 1024
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
-_DECODE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
+
+pillow_heif.register_heif_opener()
+# Editors leave megabytes of history and colour profile in a PNG. Pillow's limit on all of its text still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 class UnreadableImage(UserError):
@@ -30,12 +41,13 @@ class UnreadableImage(UserError):
 class Picture:
     """A file, or bytes inside a table."""
 
-    __slots__ = ("_digest", "_source", "name", "sketch")
+    __slots__ = ("_digest", "_pixel_digest", "_source", "name", "outline", "sketch")
 
     def __init__(self, name: str, source: Callable[[], bytes] | None = None) -> None:
         self.name = name
         self._source = source
-        self._digest = ""
+        self._digest = self._pixel_digest = ""
+        self.outline = ""  # set by `check`: equal for copies that differ only in metadata, and seldom otherwise
         self.sketch = ""  # set by `check`: equal for equal content, and rarely otherwise
 
     def _open(self) -> BinaryIO:
@@ -52,6 +64,19 @@ class Picture:
                 raise UnreadableImage(self.name, error) from None
         return self._digest
 
+    @property
+    def pixel_digest(self) -> str:
+        """Identifies the stored pixels, whatever the metadata. It decodes them, so compare `outline` first."""
+        if not self._pixel_digest:
+            try:
+                with self._open() as file, warnings.catch_warnings(action="ignore"):
+                    image = Image.open(file)
+                    pixels = image.convert("RGBA") if image.mode == "P" else image
+                    self._pixel_digest = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
+            except _DECODE_ERRORS:
+                return self.digest
+        return self._pixel_digest
+
     def check(self) -> None:
         """Raise if the image is missing, broken or too large. Reads the two ends of a sound file, not its pixels."""
         try:
@@ -62,12 +87,15 @@ class Picture:
                 tail = file.read()
                 image = Image.open(file)
                 self._check_size(*image.size)
-                if _END_MARKERS.get(image.format or "", b"\0never") not in tail and image.format != "WEBP":
-                    image.load()  # perhaps cut short; WebP checks its own length on opening
+                self.outline = f"{sorted(image.size)}-{hashlib.sha256(_coded_start(image, file)).hexdigest()[:16]}"
+                if not _is_whole(image, file, length, tail):
+                    image.load()
         except FileNotFoundError:
             raise UserError(f"the image {self.name} is missing (--image_root says where images lie)") from None
         except Image.DecompressionBombError:
             raise UserError(f"the image {self.name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+        except Image.UnidentifiedImageError:
+            raise UserError(f"the image {self.name} is broken, or in a format that cannot be read") from None
         except _DECODE_ERRORS as error:
             raise UserError(f"the image {self.name} is broken ({error})") from None
         self.sketch = f"{length}-{hashlib.sha256(head + tail).hexdigest()[:16]}"
@@ -82,7 +110,7 @@ class Picture:
         """Upright RGB on a white ground, shrunk to at most `max_pixels`. `rough` lets a JPEG skip its finest detail."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                image = _to_rgb(self._upright(math.isqrt(max_pixels) if rough else 0))
+                image = self._shown(math.isqrt(max_pixels) if rough else 0)
         except _DECODE_ERRORS as error:
             raise UnreadableImage(self.name, error) from None
         scale = math.sqrt(max_pixels / (image.width * image.height))
@@ -91,12 +119,12 @@ class Picture:
         size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
         return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
 
-    def _upright(self, rough_side: int) -> Image.Image:
+    def _shown(self, rough_side: int) -> Image.Image:
         with self._open() as file:
             opened = Image.open(file)
             if rough_side:
                 opened.draft(None, (rough_side, rough_side))
-            return ImageOps.exif_transpose(opened)
+            return as_shown(opened)
 
 
 class HeldPicture(Picture):
@@ -117,18 +145,36 @@ class HeldPicture(Picture):
 
     def check(self) -> None:
         self._check_size(*self._image.size)
-        self.sketch = self.digest
+        self.sketch = self.outline = self._pixel_digest = self.digest
 
-    def _upright(self, rough_side: int) -> Image.Image:
+    def _shown(self, rough_side: int) -> Image.Image:
         # Decoding a lazily opened file in place would keep its pixels for as long as the caller keeps the list.
         if getattr(self._image, "tile", None) and Path(self.name).is_file() and not self._image.tell():
-            return super()._upright(rough_side)
-        return ImageOps.exif_transpose(self._image)
+            return super()._shown(rough_side)
+        return as_shown(self._image)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # a plain conversion clips 16-bit greys to white
-        image = image.point(lambda value: value / 257)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _is_whole(image: Image.Image, file: BinaryIO, length: int, tail: bytes) -> bool:
+    """True where a file shows, without being decoded, that it was not cut short."""
+    if image.format == "HEIF":  # a row of boxes, each of which starts with its length
+        at = 0
+        while at + 8 <= length:
+            file.seek(at)
+            box = file.read(16)
+            size = int.from_bytes(box[:4])
+            at += max(8, int.from_bytes(box[8:]) if size == 1 else size or length + 1)
+        return at == length
+    return image.format == "WEBP" or _END_MARKERS.get(image.format or "", b"\0never") in tail  # WebP checks on opening
+
+
+def _coded_start(image: ImageFile.ImageFile, file: BinaryIO) -> bytes:
+    """The first coded pixels of a JPEG or a PNG, which an edit of the metadata moves but does not change."""
+    if image.format == "PNG" and image.tile:
+        file.seek(image.tile[0].offset - 8)
+        return file.read(min(int.from_bytes(file.read(8)[:4]), 4 * _SAMPLE_BYTES))
+    if image.format not in ("JPEG", "MPO"):
+        return b""
+    file.seek(2)
+    while len(segment := file.read(4)) == 4 and segment[0] == 0xFF and segment[1] != 0xDA:  # up to the scan
+        file.seek(max(0, int.from_bytes(segment[2:]) - 2), io.SEEK_CUR)
+    return file.read(4 * _SAMPLE_BYTES).partition(_END_MARKERS["JPEG"])[0]

@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
+from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.seeds import derive_seed
 
@@ -20,14 +22,26 @@ def hold_out(questions: Sequence[Question], adapt: int, seed: int) -> tuple[list
 
 
 def _apart_from(trained: Sequence[Question], questions: Sequence[Question]) -> list[Question]:
-    images = [image for question in trained for image in question.images]
-    sketches, digests = {image.sketch for image in images}, {image.digest for image in images}
+    alike = defaultdict(list)
+    for question in trained:
+        for image in question.images:
+            alike[image.outline].append(image)
+
+    @cache
+    def pixels(outline: str) -> set[str]:
+        return {image.pixel_digest for image in alike[outline]}
+
+    digests = {image.digest for images in alike.values() for image in images}
+
+    def was_trained_on(image: Picture) -> bool:
+        # The outline spares reading nearly every file.
+        return image.outline in alike and (image.digest in digests or image.pixel_digest in pixels(image.outline))
+
     texts = {(question.text, frozenset(question.choices)) for question in trained if not question.images}
     return [
         question
         for question in questions
-        # The sketch spares reading nearly every file.
-        if not any(image.sketch in sketches and image.digest in digests for image in question.images)
+        if not any(map(was_trained_on, question.images))
         and (question.images or (question.text, frozenset(question.choices)) not in texts)
     ]
 
