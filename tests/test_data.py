@@ -16,8 +16,8 @@ from PIL import Image, ImageFile
 
 import ttrl
 from ttrl.data.images import Picture
+from ttrl.data.listings import split_options
 from ttrl.data.load import load_questions
-from ttrl.data.options import split_options
 from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out, stratified_subset
 from ttrl.data.types import Question
@@ -114,7 +114,7 @@ def test_options_that_cite_others_stay_in_order(last):
 
 
 def test_a_question_column_of_another_name_is_pointed_out(rows, caplog):
-    assert load(write_lines("q.jsonl", [{"image": "a.png", "query": "What?"}])).questions[0].text == ""
+    assert load(write_lines("q.jsonl", [{"image": "a.png", "text": "Name it."}])).questions[0].text == ""
     assert "--columns.question" in caplog.text
 
 
@@ -189,7 +189,7 @@ def test_photos_as_they_come():
         ({"answer": "F"}, "none of the options"),
         ({"question": "x" * 100_001}, "over the limit"),
         ({"question": "", "image": ""}, "neither a question nor an image"),
-        ({"choices": ["only"]}, "2 to 26 options"),
+        ({"choices": ["only"]}, "2 to 1,000 options"),
     ],
 )
 def test_a_bad_row_is_named_before_any_model_loads(rows, change, message):

@@ -8,7 +8,8 @@ from typing import Any
 
 from ttrl.answers import LETTERS
 from ttrl.answers.choices import label_index
-from ttrl.data.options import as_list, as_text, split_options
+from ttrl.data.cells import as_list, as_text
+from ttrl.data.listings import split_options
 from ttrl.data.settings import AnswerFormat
 
 Cells = dict[str, Any]

@@ -1,62 +1,151 @@
 """A bare folder of images."""
 
 import logging
+import os
+import re
+import unicodedata
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ttrl.data.images import Picture
+from ttrl.data.cells import Row, Table, loosely, mostly, some_of
+from ttrl.data.images import SUFFIXES, Picture
+from ttrl.data.names import find_split, names_split, same_split
 from ttrl.data.settings import DataConfig
-from ttrl.data.tables import Row
 from ttrl.errors import UserError
 from ttrl.seeds import derive_seed
 
-# HEIC is listed so that such a photo is refused by name rather than passed over.
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic", ".heif"}
+Trails = dict[Path, tuple[str, ...]]  # for each photo, the folders that it lies in
+
+_NOTES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xml", ".yaml", ".yml", ".xmp", ".aae", ".ini", ".db")
+_DATE = re.compile(r"(?:19|20)\d\d(?:[-_. ]?\d\d){0,2}")
 
 logger = logging.getLogger(__name__)
 
 
-def _class_name(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+def _files(folder: Path) -> Iterator[Path]:
+    for top in sorted(folder.glob("*")):
+        for path in [top] if not top.is_dir() else top.rglob("*"):
+            relative = path.relative_to(folder)
+            if not any(part.startswith((".", "__MACOSX")) for part in relative.parts) and not path.is_dir():
+                yield relative
 
 
-def read_folder(folder: Path, config: DataConfig) -> list[Row]:
-    files = [path.relative_to(folder) for path in sorted(folder.glob("*")) for path in [path, *path.rglob("*")]]
-    files = [
-        path
-        for path in files
-        if path.suffix.lower() in _SUFFIXES and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    ]
-    if not files:
+def has_photos(folder: Path) -> bool:
+    return any(path.suffix.lower() in SUFFIXES for path in _files(folder))
+
+
+def _printable(name: str) -> str:
+    """A name that is not UTF-8, with its odd bytes spelled out."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def read_folder(folder: Path, config: DataConfig) -> Table:
+    files = list(_files(folder))
+    if skipped := [_printable(str(path)) for path in files if path.suffix.lower() not in (*SUFFIXES, *_NOTES)]:
+        logger.warning(
+            "Left out, as no image that can be read: %d in %s: %s.", len(skipped), folder, some_of(skipped, 20)
+        )
+    trails = {path: tuple(map(_printable, path.parts[:-1])) for path in files if path.suffix.lower() in SUFFIXES}
+    if not trails:
         raise UserError(f"{folder} holds no images and no data set.")
     if not config.question:
         raise UserError(f'{folder} is a folder of images: say what to ask, as in --question "What animal is this?".')
-    answers = _class_answers(folder, files, config)
-    names = Counter(path.name for path in files)
+    trails = _within_split(folder, trails, config)
+    answers = _answers(folder, trails, config)
+    names = Counter(path.name for path in trails)
     rows = [
         Row(
-            str(folder / path),
+            _printable(str(folder / path)),
             {
                 # Without the class folder where possible: an id seeds the sampling, and must not carry the answer.
-                "id": path.name if names[path.name] == 1 else path.as_posix(),
+                "id": _printable(path.name if names[path.name] == 1 else path.as_posix()),
                 "image": Picture(str(folder / path)),
-                "answer": answers.get(path.parent.name),
+                "answer": answers.get(path),
             },
         )
-        for path in files
+        for path in trails
     ]
-    return sorted(rows, key=lambda row: derive_seed(row.cells["id"]))  # so that --limit takes every class
+    rows.sort(key=lambda row: derive_seed(row.cells["id"]))  # so that --limit takes every class
+    return Table(rows, folder, config.split, f"folders such as {next(iter(answers.values()))!r}" if answers else "")
 
 
-def _class_answers(folder: Path, files: list[Path], config: DataConfig) -> dict[str, str]:
-    classes = sorted({path.parent.name for path in files} - {""})
-    if not config.choices:
-        return {name: _class_name(name) for name in classes} if len(classes) > 1 else {}
-    options = {_class_name(choice): choice for choice in config.choices}
-    answers = {name: options[_class_name(name)] for name in classes if _class_name(name) in options}
-    strays = [name for name in classes if name not in answers]
-    if answers and strays:
-        raise UserError(f"{folder}: the class folder {strays[0]!r} is none of the options {config.choices}.")
+def _levels(trails: Trails) -> list[set[str]]:
+    distinct = set(trails.values())
+    return [{trail[at] for trail in distinct if len(trail) > at} for at in range(max(map(len, distinct)))]
+
+
+def _within_split(folder: Path, trails: Trails, config: DataConfig) -> Trails:
+    """The photos of the split that is wanted, or else of all. A split's folder is no class."""
+    options = set(map(loosely, config.choices or ()))
+    for at, names in enumerate(_levels(trails)):
+        if config.split:
+            found = find_split(names, config.split)
+            kept = {found} if found else {name for name in names if names_split(name, config.split)}
+            if kept:
+                trails = {path: trail for path, trail in trails.items() if kept & set(trail[at : at + 1])}
+                return {path: trail[:at] + trail[at + 1 :] for path, trail in trails.items()}
+        elif mostly(names_split(name) and loosely(name) not in options for name in names):
+            if len(names) > 1:
+                logger.warning("%s: reading all of %s. --split takes one.", folder, some_of(sorted(names)))
+            return {path: trail[:at] + trail[at + 1 :] for path, trail in trails.items()}
+    if config.split and not same_split(folder.name, config.split):
+        raise UserError(f"--split {config.split} selects nothing: {folder} has no sub-folder of that name.")
+    return trails
+
+
+def _answers(folder: Path, trails: Trails, config: DataConfig) -> dict[Path, str]:
+    if config.columns.keys() - {"answer"} or not re.fullmatch(
+        r"none|folder_[1-9]", config.columns.get("answer", "none")
+    ):
+        raise UserError(
+            f"{folder} is a folder of images. Of --columns it takes only --columns.answer folder_N or none."
+        )
+    given, levels = config.columns.get("answer"), _levels(trails)
+    if given == "none":
+        return {}
+    if given:
+        at = int(given[-1]) - 1
+        if at >= len(levels):
+            raise UserError(f"--columns.answer {given}: no photo in {folder} lies that deep.")
+    elif config.choices:
+        return _option_answers(folder, trails, config.choices)
+    elif (level := _class_level(folder, levels)) is None:
+        return {}
+    else:
+        at = level
+    return {path: _class_name(trail[at]) for path, trail in trails.items() if len(trail) > at}
+
+
+def _class_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
+
+
+def _class_level(folder: Path, levels: Sequence[set[str]]) -> int | None:
+    """Classes are the first folders that tell the photos apart by a word. Dates and batches have digits."""
+    varied = [at for at, names in enumerate(levels) if len(names) > 1]
+    worded = [at for at in varied if not mostly(re.search(r"\d", name) for name in levels[at])]
+    if len(worded) > 1:
+        logger.warning(
+            "%s: taking %s as the classes. For %s, give --columns.answer folder_%d.",
+            *(folder, some_of(sorted(levels[worded[0]]), 3), some_of(sorted(levels[worded[1]]), 3), worded[1] + 1),
+        )
+    numbered = [at for at in reversed(varied) if not (at and mostly(map(_DATE.fullmatch, levels[at])))]
+    return next(iter(worded or numbered), None)
+
+
+def _option_answers(folder: Path, trails: Trails, choices: Sequence[str]) -> dict[Path, str]:
+    options = {loosely(choice): choice for choice in choices} | {_class_name(choice): choice for choice in choices}
+    named = {
+        trail: [option for name in trail if (option := options.get(_class_name(name), options.get(loosely(name))))]
+        for trail in sorted(set(trails.values()) - {()})
+    }
+    strays = ["/".join(trail) for trail, found in named.items() if not found]
+    if strays and len(strays) < len(named):
+        raise UserError(
+            f"{folder}: the class folder {strays[0]!r} is none of the options [{some_of(choices, 26)}]. "
+            "Add it to --choices, or run without a key: --columns.answer none."
+        )
     if strays:
         logger.info("No sub-folder of %s is named after an option, so there is no answer key.", folder)
-    return answers
+    return {path: named[trail][-1] for path, trail in trails.items() if named.get(trail)}

@@ -1,59 +1,49 @@
 """Whatever `--data` names, as a checked set of questions."""
 
 import logging
-import re
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ttrl.data import demo
 from ttrl.data.benchmarks import BENCHMARKS, Benchmark, find_benchmark
-from ttrl.data.folders import read_folder
-from ttrl.data.memory import held_rows
+from ttrl.data.cells import Row, Table, Unsettled
+from ttrl.data.chats import flatten_chats
+from ttrl.data.description import describe
+from ttrl.data.images import Picture
+from ttrl.data.memory import held_table
+from ttrl.data.options import read_choices
 from ttrl.data.rows import Item, RowReader
 from ttrl.data.scoring import RULES
 from ttrl.data.settings import IN_MEMORY, DataConfig
+from ttrl.data.sources import benchmark_table, read_source, rows_of_split
 from ttrl.data.split import stratified_subset
-from ttrl.data.tables import SUFFIXES, Row, column_name, read_dataset, read_file
 from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
 from ttrl.seeds import derive_seed
 
-_TABLES_IN_A_FOLDER = ("questions.jsonl", "questions.csv", "metadata.jsonl", "metadata.csv")
+_SETTLING_ROWS = 1000  # under --limit, at least these settle the file's format
+_MAX_NAMED_IMAGES = 100
 
 logger = logging.getLogger(__name__)
 
 
 def load_questions(config: DataConfig, held: Any = None, tolerant: bool = False) -> QuestionSet:
     """`held` is data in memory. With `tolerant`, a bad image is noted in `unreadable` and not refused."""
-    path = Path(config.data).expanduser().absolute()
-    name = None if path.exists() else find_benchmark(config.data)
+    name = None if Path(config.data).expanduser().exists() else find_benchmark(config.data)
     benchmark = BENCHMARKS[name] if name else None
-    if config.source and not benchmark:
-        raise UserError("--source says where a benchmark lies, so --data must name one.")
-    if held is not None:
-        rows, folder = held_rows(held, config.split), Path.cwd()
-    elif config.data == IN_MEMORY:
-        raise UserError("This run's data was given in memory. Hand it over again from Python, or name it with --data.")
-    elif benchmark:
-        rows, folder = _benchmark_rows(benchmark, config), Path(config.source or ".").absolute().parent
-        config = replace(config, columns={}, answer_format=benchmark.answer_format)
-    elif config.data == "demo":
-        rows, folder = demo.demo_rows(config.limit or demo.DEFAULT_SIZE), path
-    else:
-        rows, folder = _read(config.data, config)
-    if not rows:
-        raise UserError(f"{config.data} holds no questions.")
-    if path.is_dir() and not _is_dataset(path) and not _table_in(path, config):
-        config = replace(config, answer_format="text")  # the names of class folders
-
-    items = _select(RowReader(rows, folder, config).items(), config, benchmark)
-    unreadable = {item.question.id: problem for item in items if (problem := _image_problem(item))}
+    if config.choices:
+        config = replace(config, choices=read_choices(config.choices))
+    table = _table(config, benchmark, held)
+    is_ours = bool(benchmark) or table.classes is not None or (config.data == "demo" and held is None)
+    rows, reader = _read(table, config, benchmark, is_ours)
+    items = _select(reader.items, config, benchmark)
     for item in items:
         if item.gold and item.gold.rule not in RULES:
             raise UserError(f"{item.where}: the scoring rule {item.gold.rule!r} is none of {', '.join(RULES)}.")
-        if item.question.id in unreadable and not tolerant:
-            raise UserError(f"{item.where}: {unreadable[item.question.id]}.")
+    unreadable = _check_images(items, tolerant)
     if not benchmark and (wordless := [item for item in items if not item.question.text]):
         logger.warning(
             "%d rows have no question, so the model is asked to answer the one in the image (first: %s). "
@@ -61,6 +51,11 @@ def load_questions(config: DataConfig, held: Any = None, tolerant: bool = False)
             len(wordless),
             wordless[0].where,
         )
+    origins = reader.origins | ({"question": ["--question"]} if config.question else {})
+    if table.classes is not None:
+        origins |= {"image": [], "answer": [table.classes]}
+    elif is_ours:
+        origins = {"question": [name or "the demo"]}
     is_ttrl_file = {"prompt", "source", "id"} <= rows[0].cells.keys() <= {"prompt", "source", "id", "answer"}
     return QuestionSet(
         [item.question for item in items],
@@ -69,57 +64,63 @@ def load_questions(config: DataConfig, held: Any = None, tolerant: bool = False)
         name,
         benchmark.needs_reasoning if benchmark else is_ttrl_file,
         unreadable,
+        describe(items, origins, "" if is_ours else reader.answer_format, table.split or config.split),
     )
 
 
-def _is_dataset(folder: Path) -> bool:
-    saved = any((folder / name).exists() for name in ("dataset_dict.json", "dataset_info.json"))
-    return saved or any(folder.glob("*.parquet")) or any(folder.glob("*/*.parquet"))
+def _table(config: DataConfig, benchmark: Benchmark | None, held: Any) -> Table:
+    if config.source and not benchmark:
+        raise UserError("--source says where a benchmark lies, so --data must name one.")
+    if config.data_config and (held is not None or config.data == "demo"):
+        raise UserError("--data_config has no effect: the data is no data set with configs.")
+    if held is not None:
+        return held_table(held, config.split)
+    if config.data == IN_MEMORY:
+        raise UserError("This run's data was given in memory. Hand it over again from Python, or name it with --data.")
+    if benchmark:
+        return benchmark_table(benchmark, config)
+    if config.data == "demo":
+        return Table(demo.demo_rows(config.limit or demo.DEFAULT_SIZE))
+    return read_source(config.data, config)
 
 
-def _table_in(folder: Path, config: DataConfig) -> Path | None:
-    names = _TABLES_IN_A_FOLDER[2:] if config.question else _TABLES_IN_A_FOLDER
-    return next((folder / name for name in names if (folder / name).is_file()), None)
-
-
-def _read(source: str, config: DataConfig) -> tuple[list[Row], Path]:
-    """The rows, and the folder that their image paths start from."""
-    path = Path(source).expanduser().absolute()
-    if path.is_file():
-        return read_file(path), path.parent
-    if path.is_dir():
-        if _is_dataset(path):
-            return read_dataset(str(path), config.data_config, config.split), path
-        table = _table_in(path, config)
-        return read_file(table) if table else read_folder(path, config), path
-    if path.suffix.lower() in SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.parent.is_dir():
-        raise UserError(f"{source} is not a file, a folder, a Hub id or a benchmark ({', '.join(BENCHMARKS)}).")
-    return read_dataset(source, config.data_config, config.split), Path.cwd()
-
-
-def _benchmark_rows(benchmark: Benchmark, config: DataConfig) -> list[Row]:
-    source = config.source or (config.data if "/" in config.data else benchmark.hub_id)
-    split = config.split or benchmark.split
-    names = [config.data_config] if config.data_config or Path(source).is_file() else benchmark.configs
-    rows = [row for name in names for row in _read(source, replace(config, data_config=name, split=split))[0]]
-    images = {}
-    if benchmark.image_config:
-        name = config.data_config.replace("instructions", "images") if config.data_config else benchmark.image_config
-        images = {row.cells["id"]: row.cells["image"] for row in read_dataset(source, name, split)}
-    converted = []
-    for row in rows:
+def _read(table: Table, config: DataConfig, benchmark: Benchmark | None, is_ours: bool) -> tuple[list[Row], RowReader]:
+    """Under --limit, a long file is read to its end only if its first rows leave something open."""
+    settings = config
+    if benchmark or table.classes is not None:
+        settings = replace(config, columns={}, answer_format=benchmark.answer_format if benchmark else "text")
+        if config.answer_format not in ("auto", settings.answer_format):
+            raise UserError(f"--answer_format has no effect: the answers of {config.data} are read in one way.")
+    stream = flatten_chats(rows_of_split(table, config), settings.columns)
+    is_partial = config.limit and not config.subset and not benchmark
+    rows = list(islice(stream, max(config.limit or 0, _SETTLING_ROWS) if is_partial else None))
+    if not rows:
+        raise UserError(f"{config.data} holds no questions.")
+    while True:
         try:
-            cells = row.cells | {
-                column_name(ours): row.cells[column_name(theirs)] for ours, theirs in config.columns.items()
-            }
-            if images:
-                cells["image"] = images[cells["imageid"]]
-            made = benchmark.convert(cells)
-        except KeyError as error:
-            raise UserError(f"{row.where}: {error} is missing. Map a column with --columns.EXPECTED YOURS.") from None
-        strata = {name: cells.get(name) for name in benchmark.strata}
-        converted += [Row(row.where, strata | part) for part in (made if isinstance(made, list) else [made])]
-    return converted
+            reader = RowReader(rows, table, settings, is_ours)
+            _refuse_idle_flags(reader, config)
+            return rows, reader
+        except Unsettled:
+            if not (rest := list(stream)):
+                raise
+            rows += rest
+
+
+def _refuse_idle_flags(reader: RowReader, config: DataConfig) -> None:
+    """A flag that changed nothing shows that the data is not what its user takes it for."""
+    items = reader.items
+    if config.image_root and not reader.finder.has_located:
+        raise Unsettled(f"--image_root has no effect: {config.data} gives no image paths. See --columns.image.")
+    if config.kind in ("number", "text") and all(item.question.choices for item in items):
+        raise Unsettled(f"--kind {config.kind} has no effect: every question of {config.data} has options.")
+    if config.answer_format not in ("auto", "text") and not any(item.gold and item.question.choices for item in items):
+        raise Unsettled(
+            f"--answer_format has no effect: no question of {config.data} has both options and an answer. "
+            "Name their columns with --columns.choices and --columns.answer."
+        )
+    if config.subset_seed != DataConfig.subset_seed and not config.subset:
+        raise UserError("--subset_seed has no effect without --subset.")
 
 
 def _select(items: list[Item], config: DataConfig, benchmark: Benchmark | None) -> list[Item]:
@@ -133,11 +134,23 @@ def _select(items: list[Item], config: DataConfig, benchmark: Benchmark | None) 
     return items[: config.limit]
 
 
-def _image_problem(item: Item) -> str | None:
-    try:
+def _check_images(items: Sequence[Item], tolerant: bool) -> dict[str, str]:
+    """Why each question with a bad image cannot be asked. Unless `tolerant`, all are refused at once."""
+    problems: dict[Picture, str] = {}
+    unreadable, lines = {}, []
+    for item in items:
         for image in item.question.images:
-            if not image.sketch:
-                image.check()
-    except UserError as error:
-        return str(error)
-    return None
+            if not image.sketch and image not in problems:
+                try:
+                    image.check()
+                except UserError as error:
+                    problems[image] = str(error).encode(errors="backslashreplace").decode()
+                    lines.append(f"{item.where}: {problems[image]}.")
+            if image in problems:
+                unreadable[item.question.id] = problems[image]
+    if lines and not tolerant:
+        # Where none can be read, the cause is one, such as a wrong folder.
+        shown = lines[: 10 if len(unreadable) == len(items) else _MAX_NAMED_IMAGES]
+        total = [f"In all, {len(lines):,} images cannot be used."] if lines[1:] else []
+        raise UserError("\n".join(shown + total))
+    return unreadable

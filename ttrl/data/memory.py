@@ -6,22 +6,23 @@ from typing import Any
 
 from PIL import Image
 
+from ttrl.data.arrow import dataset_table
+from ttrl.data.cells import Row, Table, make_row
 from ttrl.data.images import HeldPicture
 from ttrl.data.settings import IN_MEMORY
-from ttrl.data.tables import Row, arrow_rows, choose_split, make_row
 from ttrl.errors import UserError
 
 
-def held_rows(data: Any, split: str | None) -> list[Row]:
+def held_table(data: Any, split: str | None) -> Table:
     if hasattr(data, "with_format") and (isinstance(data, Mapping) or hasattr(data, "data")):
-        return arrow_rows(*choose_split(data, split, "data"))
+        return dataset_table(data, split, "data")
     if isinstance(data, Image.Image):
         data = [data]
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable) or hasattr(data, "columns"):
         raise UserError(
             f"data cannot be a {type(data).__name__}. Give a Dataset, or a list of dicts, of paths or of PIL images."
         )
-    return [_row(f"data[{number}]", item) for number, item in enumerate(data)]
+    return Table([_row(f"data[{number}]", item) for number, item in enumerate(data)])
 
 
 def _row(where: str, item: Any) -> Row:
@@ -37,6 +38,8 @@ def _cell(where: str, value: Any) -> Any:
         return HeldPicture(getattr(value, "filename", "") or f"{IN_MEMORY} {where}", value)
     if isinstance(value, list | tuple):
         return [_cell(f"{where}[{number}]", part) for number, part in enumerate(value)]
+    if isinstance(value, dict):  # a chat's turn can hold an image
+        return {name: _cell(where, part) for name, part in value.items()}
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
-        return value.tolist()
+        return _cell(where, value.tolist())
     return os.fspath(value) if isinstance(value, os.PathLike) else value

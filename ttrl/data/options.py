@@ -1,146 +1,109 @@
-"""A question's options, from a list, a cell or the question's own text; and which of them a gold answer names."""
+"""Options as they are given in a cell, on the command line or in a file of names."""
 
-import ast
-import json
-import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from ttrl.answers import LETTERS
-from ttrl.answers.choices import label_index
-from ttrl.data.settings import AnswerFormat
-from ttrl.data.types import LABELS
+from ttrl.data.cells import as_list, as_text, mostly, unpacked
+from ttrl.data.listings import find_listing, labelled
+from ttrl.data.tables import open_text
+from ttrl.data.types import MAX_OPTIONS
 from ttrl.errors import UserError
 
-_OPTION_LINE = re.compile(r"\s*(?:\((\w)\)\s*|(\w)[.):](?:\s+|$))(.*)")
-_ONE_LINE = re.compile(r"\bOptions: A: ")
-_HEADING = re.compile(r"(?:\s|^)(?:(?:options|choices)\s?:|select from the following choices\W?)\s*$", re.IGNORECASE)
-_FORMAT_INSTRUCTION = re.compile(r"\b(?:answer|respond|reply|select|choose)\b.*\b(?:letter|options?|choices?)\b", re.I)
-_LABEL = re.compile(r"\(?(\w)[).:]{0,2}")
+Options = tuple[str, ...]
+
+_SEPARATORS = "\n|;"
+_INITIAL = re.compile(r"[A-Z]\. ?([^\W\d_]{3,})")
+_LATIN = re.compile(r"[a-z]{2,}(?:a|ae|i|is|us|um|ns|es|or|er|ax|ex|ix)")
+_LIST_MARK = re.compile(r"^(?:[-*•]|\d{1,4}[.):]?)\s+")
 
 
-def as_text(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float) and value.is_integer():  # an integer column with gaps arrives as floats
-        value = int(value)
-    return str(value).replace("\r\n", "\n").strip()
+def read_choices(given: list[str]) -> list[str]:
+    """The options that `--choices` stands for: names, perhaps as a shell cut them up, or a file of names."""
+    names = list(given)
+    if len(names) == 1:
+        path = Path(names[0]).expanduser()
+        if len(names[0]) < 4096 and len(path.name) < 256 and path.is_file():
+            names = _names_in(path)
+        elif path.suffix[1:].isalpha() or "/" in names[0]:
+            raise UserError(f"--choices: there is no file {given[0]}. Give a file with a name to a line, or cat,dog.")
+    elif any(name.endswith(",") for name in names[1:-1]) or any(re.search(r".,$|^,.", name) for name in names):
+        names = [name.strip() for name in " ".join(names).split(",") if name.strip()]
+    if not 2 <= len(names) <= MAX_OPTIONS:
+        raise UserError(f"--choices takes 2 to {MAX_OPTIONS:,} options, and {given[0]!r} gives {len(names):,}.")
+    return names
 
 
-def as_list(value: Any) -> list[Any] | None:
-    """A list, or a JSON or Python list written in a cell. None for anything else."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not (isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]")):
-        return None
-    try:
-        return json.loads(value, parse_float=str, parse_int=str)
-    except (ValueError, RecursionError):
-        pass
-    if re.search(r"""(?<![\[,\s])['"]\s+['"](?![,\]])""", value):  # NumPy prints no commas, and Python would join them
-        value = re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", value)
-    try:
-        items = ast.literal_eval(value.strip())
-    except (ValueError, SyntaxError, RecursionError, MemoryError):
-        return None
-    return items if isinstance(items, list) else None
+def _names_in(path: Path) -> list[str]:
+    with open_text(path) as file:
+        text = file.read()
+    if (items := as_list(text)) is not None:
+        return [as_text(item) for item in items]
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("# ")]
+    if len(lines) == 1:
+        lines = lines[0].split("|" if "|" in lines[0] else ",")
+    marks = [mark[0].strip(" \t.):") for line in lines if (mark := _LIST_MARK.match(line))]
+    if marks in ([str(at + first) for at in range(len(lines))] for first in (0, 1)) or (
+        len(marks) == len(lines) and not any(map(str.isdigit, marks))
+    ):
+        lines = [_LIST_MARK.sub("", line) for line in lines]
+    names = [re.sub(r'^"(.*)"$', r"\1", line.strip().rstrip(",;").strip()) for line in lines]  # a sheet's one column
+    return [name for name in names if name]
 
 
-def parse_choices(value: Any) -> tuple[str, ...]:
-    if isinstance(value, dict):
-        value = value["text"] if "text" in value else [value[label] for label in sorted(value) if value[label]]
-    items = as_list(value)
-    if items is None:
-        text = as_text(value)
-        separator = next((mark for mark in "\n|;" if mark in text), None)
-        if text and not separator:
-            raise UserError(f'cannot tell the options apart in {text[:60]!r}. Write ["one", "two"] or one|two')
-        items = text.split(separator) if text else []
-    choices = [as_text(item) for item in items]
-    labelled = [_OPTION_LINE.fullmatch(choice) for choice in choices]
-    if all(match and match[3] and label_index(match[1] or match[2]) == at for at, match in enumerate(labelled)):
-        return tuple(match[3] for match in labelled if match)
-    return tuple(choices)
-
-
-def split_options(text: str) -> tuple[str, tuple[str, ...]]:
-    """Take lettered options out of a question's text, so that they can be rotated."""
-    if start := _ONE_LINE.search(text):
-        return text[: start.start()].strip(), _one_line_options(text[start.end() :])
-    lines = text.split("\n")
-    run: list[tuple[int, str]] = []
-    best = run
-    for number, line in enumerate(lines):
-        if match := _OPTION_LINE.fullmatch(line):
-            index = label_index(match[1] or match[2])
-            if index == 0:
-                run = []
-            if index == len(run):
-                run.append((number, match[3].strip()))
-                best = run if len(run) > 1 else best
-    if len(best) < 2:
-        return text, ()
-    # Lines between two labels continue the earlier option.
-    ends = [number for number, _ in best[1:]] + [best[-1][0] + 1]
-    choices = tuple(
-        "\n".join([first, *lines[at + 1 : end]]).strip() for (at, first), end in zip(best, ends, strict=True)
+def parse_cells(cells: Sequence[tuple[str, Any]]) -> list[Options]:
+    """The options in each (where, cell) of a column. Its separator and its labels are settled by all of them."""
+    texts = [text for _, cell in cells if isinstance(cell, str) and (text := cell.strip()) and text[0] not in "[{"]
+    shared = [mark for mark in _SEPARATORS if all(_split(text, mark) for text in texts)]
+    lists = [_parse(where, cell, [*shared, *_SEPARATORS]) for where, cell in cells]
+    bare = [_without_labels(options) for options in lists]
+    # `A. thaliana, B. subtilis` has initials where others have labels. The rows that are plain either way decide.
+    doubtful = [all(map(_INITIAL.fullmatch, options)) for options in lists]
+    plain = [one != other for one, other, doubt in zip(lists, bare, doubtful, strict=True) if one and not doubt]
+    initialled = [options for options, doubt in zip(lists, doubtful, strict=True) if options and doubt]
+    are_initials = any(_without_labels(options) == options for options in initialled) or (
+        not any(plain)
+        if plain
+        else mostly(all(_LATIN.fullmatch(option[2:].strip()) for option in options) for options in initialled)
     )
-    if not all(choices) or any(choice.endswith("?") for choice in choices):  # parts of one exercise, not options
-        return text, ()
-    before = _HEADING.sub("", "\n".join(lines[: best[0][0]]).rstrip())
-    after = [line for line in lines[ends[-1] :] if line.strip() and not _FORMAT_INSTRUCTION.search(line[:300])]
-    return "\n".join([before, *after]).strip(), choices
+    return [one if doubt and are_initials else other for one, other, doubt in zip(lists, bare, doubtful, strict=True)]
 
 
-def _one_line_options(text: str) -> tuple[str, ...]:
-    choices = []
-    for letter in LETTERS[1:]:
-        choice, found, text = text.partition(f", {letter}: ")
-        choices.append(choice.strip())
-        if not found:
-            break
-    while len(choices) > 2 and choices[-1] == "nan":  # MMStar's unused slots
-        choices.pop()
-    return tuple(choices)
+def _parse(where: str, cell: Any, separators: Sequence[str]) -> Options:
+    cell = unpacked(cell)
+    if isinstance(cell, dict):
+        cell = cell["text"] if "text" in cell else [cell[label] for label in sorted(cell) if as_text(cell[label])]
+    if (items := as_list(cell)) is not None:
+        if any(isinstance(item, dict) and "text" not in item for item in items):
+            raise UserError(f"{where}: each option must be a text, or an object with a `text`.")
+        return tuple(as_text(item["text"] if isinstance(item, dict) else item) for item in items)
+    if not (text := as_text(cell)):
+        return ()
+    if options := next(filter(None, (_split(text, mark) for mark in separators)), None):
+        return options
+    if (listing := find_listing(text)) and not listing.stem:
+        return listing.choices
+    raise UserError(f'{where}: cannot tell the options apart in {text[:60]!r}. Write ["one", "two"] or one|two.')
 
 
-def readings(answer: str, choices: Sequence[str]) -> dict[AnswerFormat, int]:
-    """The option that `answer` names under each format that fits it."""
-    found: dict[AnswerFormat, int | None] = {}
-    if label := _LABEL.fullmatch(answer):
-        found["letter"] = label_index(label[1])
-    elif line := _OPTION_LINE.fullmatch(answer):
-        index = label_index(line[1] or line[2])
-        if index is not None and choices[index : index + 1] == (line[3],):
-            found["letter"] = index
-    folded = [choice.casefold() for choice in choices]
-    if answer.casefold() in folded:
-        found["text"] = choices.index(answer) if answer in choices else folded.index(answer.casefold())
-    if re.fullmatch(r"(?:0|[1-9]\d?)(?:\.0)?", answer):
-        found |= {"index0": int(float(answer)), "index1": int(float(answer)) - 1}
-    # Options of the same text are one answer, under the first one's letter.
-    return {form: choices.index(choices[at]) for form, at in found.items() if at is not None and 0 <= at < len(choices)}
+def _split(text: str, separator: str) -> Options:
+    """The parts between separators that stand outside brackets, as in `P(A|B); P(B|A)`. None unless all are filled."""
+    parts: list[str] = []
+    for part in text.removesuffix(separator).split(separator):
+        if parts and separator != "\n" and _is_left_open(parts[-1]) and re.match(r"[^(\[{]*[)\]}]", part):
+            parts[-1] += separator + part
+        else:
+            parts.append(part)
+    options = tuple(part.strip() for part in parts if separator != "\n" or part.strip())
+    return options if len(options) > 1 and all(options) else ()
 
 
-def resolve_answers(rows: Sequence[tuple[str, str, Sequence[str]]], answer_format: AnswerFormat) -> list[str]:
-    """The letter for each (where, answer, choices). The format is settled for the whole file, never row by row."""
-    possible = [readings(answer, choices) for _, answer, choices in rows]
-    formats = {answer_format}
-    if answer_format == "auto":
-        every: tuple[AnswerFormat, ...] = ("letter", "text", "index0", "index1")
-        # A row that fits no format is reported below, and has no say here.
-        formats = {form for form in every if all(form in found for found in possible if found)} or {"letter", "text"}
-    letters = []
-    for (where, answer, choices), found in zip(rows, possible, strict=True):
-        named = {form: LABELS[index] for form, index in found.items() if form in formats}
-        if len(set(named.values())) > 1:
-            ways = ", ".join(f"{letter} as {form}" for form, letter in named.items())
-            raise UserError(f"{where}: the answer {answer!r} is ambiguous: {ways}. Say which with --answer_format.")
-        if not named:
-            raise UserError(
-                f"{where}: the answer {answer!r} is none of the options {list(choices)}. "
-                "Use a letter or an option's text, or set --answer_format."
-            )
-        letters.append(next(iter(named.values())))
-    return letters
+def _is_left_open(text: str) -> bool:
+    return sum(map(text.count, "([{")) > sum(map(text.count, ")]}"))
+
+
+def _without_labels(options: Options) -> Options:
+    labels = [labelled(option) for option in options]
+    in_order = all(index == at and rest for at, (index, rest) in enumerate(labels))
+    return tuple(rest for _, rest in labels) if in_order else options

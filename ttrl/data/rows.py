@@ -1,33 +1,30 @@
 """From rows of any origin to questions and an answer key."""
 
-import base64
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import Any
 
-from ttrl.answers import LETTERS, Kind
+from ttrl.answers import Kind
+from ttrl.data.cells import Row, Table, Unsettled, as_text, is_blank, mostly
+from ttrl.data.chats import PLACEHOLDER, has_placeholder_at_an_end, without_placeholders
+from ttrl.data.columns import Columns
+from ttrl.data.gold import accepted_answers, as_letter, readings
 from ttrl.data.images import Picture
-from ttrl.data.options import as_list, as_text, parse_choices, resolve_answers, split_options
+from ttrl.data.key import Entry, read_key, refuse_problems
+from ttrl.data.kinds import asks_for_a_number
+from ttrl.data.listings import Listing, Odds, find_listing
+from ttrl.data.names import CLASS_ANSWERS, REPLY_ANSWERS, among
+from ttrl.data.options import Options, parse_cells
+from ttrl.data.pictures import PictureFinder, image_values, looks_like_an_image
 from ttrl.data.settings import DataConfig
-from ttrl.data.tables import Row, column_name
 from ttrl.data.types import LABELS, MAX_OPTIONS, Gold, Question
 from ttrl.errors import UserError
 
 MAX_QUESTION_CHARACTERS = 100_000
 MAX_IMAGES = 32
 _MAX_STRATUM_CHARACTERS = 80
-_NAMES = {
-    "id": ("id", "index", "idx", "question_id", "sample_id", "unique_id"),
-    "question": ("question", "prompt", "problem"),
-    "image": ("image", "images", "image_path", "image_file", "file_name", "filename"),
-    "choices": ("choices", "options"),
-    "answer": ("answer", "answer_key"),
-}
-_BASE64 = re.compile(r"(?:data:image/\w+;base64,)?(?=/9j/|iVBOR|R0lG|UklG|Qk|SUkq)(?=[A-Za-z0-9+/]{65})")
-_ASKS_FOR_A_NUMBER = re.compile(r"\bhow (?:many|much)\b|\bnumber of\b|^[^\d]{0,30}\d+ ?[-+*/×÷x] ?\d[^a-z]*$", re.I)
+_STRAYS = 0.01  # published files that list options in their text have a few rows that nobody could score
 
 
 @dataclass(slots=True)
@@ -38,160 +35,179 @@ class Item:
     strata: dict[str, str]
 
 
+@dataclass(slots=True)
+class _Draft:
+    row: Row
+    text: str
+    images: tuple[Picture, ...]
+    choices: Options
+    answers: tuple[str, ...]
+    listing: Listing | None
+
+
+@contextmanager
+def _naming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{row.where}: {error}.") from None
+
+
 class RowReader:
-    def __init__(self, rows: Sequence[Row], folder: Path, config: DataConfig) -> None:
-        self._rows, self._folder, self._config = rows, folder, config
-        present = list(dict.fromkeys(name for row in rows for name in row.cells))
-        self._columns = _choose_columns(present, config.columns, rows[0].where)
-        numbered = [name for name in present if re.fullmatch(r"image_?\d+", name)]
-        self._columns["image"] += sorted(numbered, key=lambda name: (len(name), name))
-        self._option_columns = next(
-            (
-                [prefix + letter for letter in LETTERS.lower() if prefix + letter in present]
-                for prefix in ("", "option_", "choice_")
-                if {prefix + "a", prefix + "b"} <= set(present) and not self._columns["choices"]
-            ),
-            [],
-        )
-        if not (self._columns["question"] or self._columns["image"] or config.question):
-            raise UserError(
-                f"{rows[0].where}: no question or image column among {present}. The header must be the first row; "
-                "name your own columns with, for instance, --columns.question text."
-            )
-        if config.question and self._columns["question"]:
+    """Reads the rows into `items`, and notes in `origins` where each part of a question came from."""
+
+    def __init__(self, rows: Sequence[Row], table: Table, config: DataConfig, is_ours: bool) -> None:
+        """`is_ours`: a benchmark's declaration or a folder's listing made the rows, so nothing is left to guess."""
+        self._rows, self._config, self._is_ours = rows, config, is_ours
+        self.finder = PictureFinder(table.folder, config.image_root)
+        self.columns = Columns(rows, config, self.finder, guess=not is_ours)
+        if config.question and self.columns.roles["question"]:
             raise UserError(f"{rows[0].where}: the data has questions of its own, so --question has no place.")
-        self._used = {*self._option_columns, "hint", "kind", "scoring"}
-        self._used |= {name for names in self._columns.values() for name in names}
-        self._is_ttrv = {"prompt", "image_path"} <= set(present)
-        self._images_by_index = {as_text(row.cells["index"]): row for row in rows if "index" in row.cells}
-        self._pictures: dict[str, Picture] = {}
+        self._rows_by_index = {as_text(row.cells["index"]): row for row in rows if "index" in row.cells}
+        asked = self.columns.roles["question"]
+        # Elsewhere, an `<image>` in mid-sentence may be what the question is about.
+        self._has_placeholders = not is_ours and (
+            bool(set(asked) - {"question"})
+            or any(has_placeholder_at_an_end(as_text(self.columns.cell(row, "question"))) for row in rows)
+        )
+        self.origins = {
+            role: [name for name in self.columns.names(role) if any(not is_blank(row.cells.get(name)) for row in rows)]
+            for role in ("question", "image", "choices", "answer")
+        }
+        self.answer_format = ""
+        self.items = self._read()
 
-    def items(self) -> list[Item]:
-        items = []
-        seen: dict[str, str] = {}
-        for number, row in enumerate(self._rows):
-            try:
-                question = self._question(row, number)
-            except UserError as error:
-                raise UserError(f"{row.where}: {error}.") from None
-            if question.id in seen:
-                raise UserError(f"{row.where}: the id {question.id!r} is a duplicate of {seen[question.id]}.")
-            seen[question.id] = row.where
-            items.append(Item(row.where, question, None, self._strata(row)))
-        self._add_gold(items)
-        return items
+    def _read(self) -> list[Item]:
+        drafts = []
+        for row, choices in zip(self._rows, self._given_options(), strict=True):
+            with _naming(row):
+                drafts.append(self._draft(row, choices))
+        self._take_listings(drafts)
+        entries, seen = [], dict[str, str]()
+        for number, draft in enumerate(drafts, start=1):
+            with _naming(draft.row):
+                question = self._question(draft, number)
+                if question.id in seen:
+                    raise UserError(
+                        f"the id {question.id!r} is a duplicate of {seen[question.id]}. "
+                        "--columns.id names another column, or `none` to number the rows"
+                    )
+            seen[question.id] = draft.row.where
+            entries.append(self._entry(draft, question))
+        self.answer_format = read_key(entries, self._config.answer_format)
+        is_guessed = "answer" not in self.columns.mapped and among(self.origins["answer"], (*CLASS_ANSWERS, "correct"))
+        refuse_problems(entries, bool(is_guessed), _STRAYS if self.origins["choices"] == ["the text"] else 0)
+        used = self.columns.used()
+        return [
+            Item(entry.where, entry.question, entry.gold, _strata(row, used))
+            for entry, row in zip(entries, self._rows, strict=True)
+        ]
 
-    def _cell(self, row: Row, role: str) -> Any:
-        values = (row.cells.get(name) for name in self._columns[role])
-        return next((value for value in values if value is not None and value not in ("", [])), None)
+    def _given_options(self) -> list[Options]:
+        if names := self.columns.each_option:
+            lists = [[as_text(row.cells.get(name)) for name in names] for row in self._rows]
+            for options in lists:
+                while options and not options[-1]:
+                    options.pop()
+            own = [tuple(options) for options in lists]
+        else:
+            own = parse_cells([(row.where, self.columns.cell(row, "choices")) for row in self._rows])
+        flag = tuple(self._config.choices or ())
+        if flag and all(own) and flag not in own:
+            raise Unsettled(f"{self._rows[0].where}: the data has options of its own, so --choices has no effect.")
+        if flag and not all(own):
+            self.origins["choices"].append("--choices")
+        return [options or flag for options in own]
 
-    def _question(self, row: Row, number: int) -> Question:
-        written = self._cell(row, "question")
+    def _draft(self, row: Row, choices: Options) -> _Draft:
+        written = self.columns.cell(row, "question")
         if isinstance(written, list | dict):
-            raise UserError("the question must be text")
-        text = as_text(written) or self._config.question or ""
-        if self._is_ttrv:
-            text = text.removeprefix("<image>").strip()
-        if hint := as_text(row.cells.get("hint")):
-            text = f"{hint}\n{text}"
-        choices = self._choices(row)
+            raise UserError("the question must be text, or a list of chat messages")
+        text, images = as_text(written) or self._config.question or "", self._images(row)
         if len(text) + sum(map(len, choices)) > MAX_QUESTION_CHARACTERS:
             raise UserError(f"the question is over the limit of {MAX_QUESTION_CHARACTERS:,} characters")
-        stem, listed = split_options(text)
-        if listed and (not choices or listed == choices):
-            text, choices = stem, listed
+        if self._has_placeholders and PLACEHOLDER in text:
+            if images:
+                text = without_placeholders(text, len(images))
+            elif has_placeholder_at_an_end(text) and self.columns.mapped.get("image") != []:
+                raise UserError(
+                    f"its text has an {PLACEHOLDER}, and it has no image. Name the column in --columns.image"
+                )
+        if "instruction" in self.columns.roles["question"]:  # Alpaca's format has the question in two parts
+            text = f"{text}\n{as_text(row.cells.get('input'))}".strip()
+        if hint := as_text(row.cells.get("hint")):
+            text = f"{hint}\n{text}"
+        return _Draft(
+            row, text, images, choices, accepted_answers(self.columns.cell(row, "answer")), find_listing(text)
+        )
+
+    def _take_listings(self, drafts: Sequence[_Draft]) -> None:
+        """Make options of the lists in the texts. Where the wording leaves a doubt, the key shows how it was meant."""
+        listed = [(draft, draft.listing) for draft in drafts if draft.listing]
+        keyed = [(draft.answers[0], listing) for draft, listing in listed if draft.answers and listing.odds]
+        answers_fit = not keyed or mostly(readings(answer, listing.choices) for answer, listing in keyed)
+        for draft, listing in listed:
+            found = readings(draft.answers[0], listing.choices) if draft.answers else {}
+            if draft.choices:
+                holds_options = listing.choices == draft.choices
+            elif listing.odds == Odds.SURE or "letter" in found or self._config.answer_format in found:
+                holds_options = True
+            elif listing.odds == Odds.UNLIKELY or self._stated_kind(draft.row) in ("text", "number") and not found:
+                holds_options = False
+            else:
+                holds_options = answers_fit or bool(found) or any(as_letter(text) is not None for text in draft.answers)
+            if holds_options:
+                if not draft.choices and "the text" not in self.origins["choices"]:
+                    self.origins["choices"].append("the text")
+                draft.text, draft.choices = listing.stem, listing.choices
+
+    def _question(self, draft: _Draft, number: int) -> Question:
+        row, text, choices = draft.row, draft.text, draft.choices
         if len(choices) == 1 or len(choices) > MAX_OPTIONS:
             raise UserError(f"a question takes 2 to {MAX_OPTIONS:,} options, and this has {len(choices)}")
         if not all(choices):
             raise UserError(f"option {LABELS[choices.index('')]} is empty")
-        images = self._images(row)
-        if not text and not images:
+        if not text and not draft.images:
             raise UserError("it has neither a question nor an image")
-        if re.search("[\ud800-\udfff]", text + "".join(choices)):
+        name = as_text(self.columns.cell(row, "id")) or f"row-{row.number or number}"
+        if re.search("[\ud800-\udfff]", name + text + "".join(choices)):
             raise UserError("its text holds half of a Unicode character")
-        name = as_text(self._cell(row, "id")) or f"row-{number + 1}"
-        return Question(name, text, images, choices, "choice" if choices else self._open_kind(row, text))
+        kind = "choice" if choices else self._open_kind(row, text)
+        return Question(name + (f"-{row.turn}" if row.turn else ""), text, draft.images, choices, kind)
 
-    def _choices(self, row: Row) -> tuple[str, ...]:
-        lettered = [as_text(row.cells.get(name)) for name in self._option_columns]
-        while lettered and not lettered[-1]:
-            lettered.pop()
-        return tuple(lettered) or parse_choices(self._cell(row, "choices")) or tuple(self._config.choices or ())
+    def _stated_kind(self, row: Row) -> str:
+        return self._config.kind or as_text(row.cells.get("kind")).lower()
 
     def _open_kind(self, row: Row, text: str) -> Kind:
-        # Never from the gold answer: the kind shapes the prompt and the vote.
-        stated = self._config.kind or as_text(row.cells.get("kind")).lower()
+        stated = self._stated_kind(row)
         if stated == "choice":
             raise UserError("it has no options. If they are in the image, give their letters: --choices A,B,C,D")
-        return "number" if stated == "number" or (stated != "text" and _ASKS_FOR_A_NUMBER.search(text)) else "text"
+        return "number" if stated == "number" or (stated != "text" and asks_for_a_number(text)) else "text"
+
+    def _entry(self, draft: _Draft, question: Question) -> Entry:
+        row, answers = draft.row, draft.answers
+        column = [name for name in self.columns.roles["answer"] if not is_blank(row.cells.get(name))][:1]
+        if not question.choices and "answer" not in self.columns.mapped and among(column, CLASS_ANSWERS):
+            answers = tuple(answer.replace("_", " ") for answer in answers)
+        rule = as_text(row.cells.get("scoring")) or "equal"
+        is_trusted = self._is_ours or self._stated_kind(row) == "text"
+        return Entry(row.where, question, answers, rule, bool(among(column, REPLY_ANSWERS)), is_trusted)
 
     def _images(self, row: Row) -> tuple[Picture, ...]:
-        cell = self._cell(row, "image")
-        if isinstance(cell, str) and cell in self._images_by_index:  # VLMEvalKit: reuse that row's image
-            row = self._images_by_index[cell]
-            cell = self._cell(row, "image")
-        numbered = [row.cells.get(name) for name in self._columns["image"] if name[-1].isdigit()]
-        cells = numbered if any(numbered) else [cell]
-        values = [value for cell in cells for value in (as_list(cell) if as_list(cell) is not None else [cell])]  # type: ignore[union-attr]
+        cell = self.columns.cell(row, "image")
+        if self._rows_by_index and isinstance(cell, str) and not looks_like_an_image(cell):
+            if cell in self._rows_by_index:  # VLMEvalKit: reuse that row's image
+                row = self._rows_by_index[cell]
+                cell = self.columns.cell(row, "image")
+            elif cell.isdigit() and not self.finder.is_there(cell):
+                raise Unsettled(f"its image is that of the row with index {cell}, and there is none")
+        values = image_values([row.cells.get(name) for name in self.columns.each_image]) or image_values(cell)
         if len(values) > MAX_IMAGES:
             raise UserError(f"it has {len(values)} images, over the limit of {MAX_IMAGES}")
-        return tuple(self._picture(value, row) for value in values if isinstance(value, Picture) or as_text(value))
-
-    def _picture(self, value: Any, row: Row) -> Picture:
-        if isinstance(value, Picture):
-            return value
-        text = as_text(value.get("path") or value.get("image") if isinstance(value, dict) else value)
-        if text not in self._pictures:
-            if start := _BASE64.match(text):
-                self._pictures[text] = Picture(f"{row.where} (base64)", partial(_decode, text, start.end()))
-            elif re.match("https?://", text):
-                raise UserError(f"the image {text} is a URL. Download it, and give its path")
-            else:
-                self._pictures[text] = Picture(str(self._locate(text)))
-        return self._pictures[text]
-
-    def _locate(self, text: str) -> Path:
-        text = text.replace("\\", "/")
-        if not self._config.image_root:
-            return self._folder / Path(text).expanduser()
-        # The longest tail of the written path that exists under the root, so another machine's paths still work.
-        root, parts = Path(self._config.image_root).expanduser(), PurePosixPath(text.lstrip("/")).parts
-        tails = [root.joinpath(*parts[at:]) for at in range(len(parts))]
-        return next((path for path in tails if path.is_file()), root / text.lstrip("/"))
-
-    def _strata(self, row: Row) -> dict[str, str]:
-        plain = {name: value for name, value in row.cells.items() if isinstance(value, str | int | float)}
-        texts = {name: as_text(value) for name, value in plain.items() if name not in self._used}
-        return {name: text for name, text in texts.items() if 0 < len(text) <= _MAX_STRATUM_CHARACTERS}
-
-    def _add_gold(self, items: Sequence[Item]) -> None:
-        lettered = []
-        for item, row in zip(items, self._rows, strict=True):
-            answer = self._cell(row, "answer")
-            accepted = tuple(filter(None, map(as_text, answer if isinstance(answer, list) else [answer])))
-            if accepted and item.question.choices:
-                if len(accepted) > 1:
-                    raise UserError(f"{row.where}: a choice question takes one answer, and this has {len(accepted)}.")
-                lettered.append((item, accepted[0]))
-            elif accepted:
-                item.gold = Gold(accepted, row.cells.get("scoring") or "equal")
-        asked = [(item.where, answer, item.question.choices) for item, answer in lettered]
-        for (item, _), letter in zip(lettered, resolve_answers(asked, self._config.answer_format), strict=True):
-            item.gold = Gold((letter,))
+        return tuple(self.finder.find(value, row.where) for value in values)
 
 
-def _decode(text: str, start: int) -> bytes:
-    return base64.b64decode(text[start:])
-
-
-def _choose_columns(present: Sequence[str], mapping: Mapping[str, str], where: str) -> dict[str, list[str]]:
-    columns = {role: [name for name in names if name in present] for role, names in _NAMES.items()}
-    for role, name in mapping.items():
-        role = "image" if role == "images" else role
-        if role not in _NAMES:
-            raise UserError(f"--columns.{role} is unknown. The roles are {', '.join(_NAMES)}.")
-        if column_name(name) not in present:
-            raise UserError(f"{where}: --columns.{role} names {name!r}, and the columns are {list(present)}.")
-        columns = {other: [n for n in names if n != column_name(name)] for other, names in columns.items()}
-        columns[role] = [column_name(name)]
-    return columns
+def _strata(row: Row, used: set[str]) -> dict[str, str]:
+    plain = {name: value for name, value in row.cells.items() if isinstance(value, str | int | float)}
+    texts = {name: as_text(value) for name, value in plain.items() if name not in used}
+    return {name: text for name, text in texts.items() if 0 < len(text) <= _MAX_STRATUM_CHARACTERS}

@@ -19,8 +19,8 @@ class DataConfig:
         subset_seed: The seed of that subset.
         source: For a benchmark: another Hub id, or a local copy.
         data_config: The Hub data set's config.
-        split: The data set's split. Default: test, else validation, else train.
-        columns: Your column for each of id, image, question, choices and answer.
+        split: A data set's split, a sub-folder or a sheet. Default for a data set: test, else validation, else train.
+        columns: Your column for each of id, image, question, choices and answer; `none` for no column.
         image_root: The folder in which the images now lie.
         question: The question, for a folder of images or a table that has none.
         choices: The options that go with --question, such as cat,dog; or a file with a name to a line.

@@ -1,0 +1,110 @@
+"""Parquet files and `datasets` data sets, as rows of plain values."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ttrl.data.cells import Row, Table, make_row
+from ttrl.data.images import Picture
+from ttrl.data.names import find_split, role_of
+from ttrl.errors import UserError
+
+_BATCH_ROWS = 1000
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    import datasets
+
+    try:
+        return arrow_rows(datasets.Dataset.from_parquet(str(path)), str(path))
+    except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def parquet_roles(path: Path) -> set[str | None]:
+    """What the columns of a Parquet file hold. Nothing, for a file that is no Parquet."""
+    from pyarrow import parquet
+
+    try:
+        return {"image" if _holds_images(field.type) else role_of(field.name) for field in parquet.read_schema(path)}
+    except (ValueError, OSError):
+        return set()
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("dataset_dict.json", "dataset_info.json"))
+
+
+def read_dataset(source: str, config: str | None, split: str | None) -> Table:
+    """A Hub data set, a local copy of one, or a `save_to_disk` folder."""
+    import datasets
+
+    try:
+        if is_saved_dataset(Path(source)):
+            loaded = datasets.load_from_disk(source)
+        elif Path(source).is_dir():
+            # Naming the files keys the cache on them. By folder name alone, it would serve a folder's old rows.
+            files = datasets.load_dataset_builder(source, config).config.data_files
+            named = {str(name): list(paths) for name, paths in files.items()}
+            split = split and (find_split(named, split) or split)
+            loaded = datasets.load_dataset("parquet", data_files=named, split=split)
+        else:
+            loaded = datasets.load_dataset(source, config, split=split)
+    except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(f"The data set {source} cannot be loaded: {error}") from error
+    table = dataset_table(loaded, split, "/".join(filter(None, (source, config))))
+    return table if is_saved_dataset(Path(source)) else table._replace(split=table.split or split)
+
+
+def dataset_table(loaded: Any, split: str | None, source: str) -> Table:
+    """One split of a `DatasetDict`, or a `Dataset` as it is."""
+    if isinstance(loaded, dict):
+        found = find_split(loaded, split) or (None if split else next(iter(loaded), None))
+        if found is None:
+            raise UserError(f"{source} has no split {split!r}. It has: {', '.join(loaded)}.")
+        return Table(arrow_rows(loaded[found], f"{source}/{found}"), split=str(found))
+    is_that_split = split and str(loaded.split) == split
+    return Table(arrow_rows(loaded, "/".join(filter(None, (source, split)))), split=split if is_that_split else None)
+
+
+def arrow_rows(dataset: Any, name: str) -> Iterator[Row]:
+    """Image bytes stay in the memory-mapped table until they are wanted."""
+    tables, features = dataset.with_format("arrow"), dataset.features
+    for start in range(0, len(dataset), _BATCH_ROWS):
+        table = tables[start : start + _BATCH_ROWS]
+        columns = [_cells(table[column], features[column], f"{name}#{column}", start) for column in features]
+        for number, values in enumerate(zip(*columns, strict=True), start=start + 1):
+            yield make_row(f"{name}, row {number}", features, values)
+
+
+def _cells(column: Any, feature: Any, name: str, start: int) -> list[Any]:
+    if _holds_images(column.type) or "json" in str(column.type):
+        return [_nested(cell, f"{name}[{number}]") for number, cell in enumerate(column, start)]
+    if labels := getattr(feature, "names", None):
+        return [None if cell is None or cell < 0 else labels[cell] for cell in column.to_pylist()]
+    return column.to_pylist()
+
+
+def _holds_images(arrow_type: Any) -> bool:
+    return "binary" in str(arrow_type)
+
+
+def _nested(cell: Any, name: str) -> Any:
+    """As `as_py`, but an image becomes a list of one picture or path, and a list of images one flat list."""
+    import pyarrow
+
+    if not cell.is_valid:
+        return None
+    if isinstance(cell, pyarrow.ListScalar):
+        items = [_nested(item, f"{name}[{number}]") for number, item in enumerate(cell) if item.is_valid]
+        return [part for item in items for part in (item if isinstance(item, list) else [item])]
+    if isinstance(cell, pyarrow.StructScalar):
+        fields = {field: _nested(cell[field], name) for field in cell}
+        if "bytes" not in fields:
+            return fields
+        return fields["bytes"] or [path for path in (fields.get("path"), fields.get("image")) if path][:1]
+    if isinstance(cell.type, pyarrow.JsonType):  # how `datasets` keeps values of mixed types
+        return json.loads(cell.as_py())
+    return [Picture(name, partial(cell.as_py))] if _holds_images(cell.type) else cell.as_py()

@@ -1,0 +1,174 @@
+"""The answer key, checked so that a right reply can score."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ttrl.answers import LETTERS, extract_answer
+from ttrl.answers.numbers import parse_number
+from ttrl.data.cells import Unsettled, mostly, some_of
+from ttrl.data.gold import as_letter, names_several, readings, settle_format
+from ttrl.data.settings import AnswerFormat
+from ttrl.data.types import LABELS, Gold, Question
+
+MAX_ANSWER_WORDS = 12
+_WITHHELD = ("?", "hidden", "-1")
+_USUAL_LETTERS = 8  # A to H
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[.,;:!?]?(?!\S))")
+_MATHS = re.compile(r"[\\^√π=!]|\d\s?[-+*/:]|[-+*/]\s?\d|\d[a-z]\b")
+_WANTS_A_LETTER = re.compile(
+    r"\b(?:letters?|characters?|points?|vertex|label(?:l?ed|s)?|marked|grade|vitamin|note|key|variable|blood)\b", re.I
+)
+_FORMAT_NAMES = {"letter": "letters", "text": "texts", "index0": "indices from 0", "index1": "indices from 1"}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Entry:
+    where: str
+    question: Question
+    answers: tuple[str, ...]  # as the row gives them
+    rule: str = "equal"
+    is_reply: bool = False  # written as a reply is, so it may hold no short answer
+    is_trusted: bool = False  # the user or a benchmark has said that it is an open question's text
+    gold: Gold | None = None
+    problem: str = ""  # why there is no gold
+    fault: Literal["unmatched", "several", "letter"] = "unmatched"
+
+
+def read_key(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
+    """Gives each entry its gold or its problem. Returns how the answers name options, in words."""
+    entries = [entry for entry in entries if entry.answers and entry.answers != ("?",)]
+    if _are_withheld(entries):
+        return ""
+    closed = [entry for entry in entries if entry.question.choices]
+    open_ended = [entry for entry in entries if not entry.question.choices]
+    for entry in open_ended:
+        _read_open(entry)
+    _doubt_letters(open_ended, among_choices=len(closed) >= len(open_ended))
+    return _read_closed(closed, answer_format) if closed else ""
+
+
+def _are_withheld(entries: Sequence[Entry]) -> bool:
+    answers = {entry.answers for entry in entries}
+    return len(entries) > 1 and len(answers) == 1 and answers.pop()[0].lower() in _WITHHELD
+
+
+def _read_closed(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
+    possible = [_readings(entry) for entry in entries]
+    formats = settle_format(possible) if answer_format == "auto" else [answer_format]
+    # A file of letters with a stray text still means the letter, where an option's text is a letter too.
+    ruling = [form for form in formats if sum(form in found for found in possible) >= 0.9 * len(possible)]
+    used = set()
+    for entry, found in zip(entries, possible, strict=True):
+        named = {form: LABELS[at] for form, at in found.items() if form in ruling} or {
+            form: LABELS[at] for form, at in found.items() if form in formats
+        }
+        answer = entry.answers[0] if len(set(entry.answers)) == 1 else list(entry.answers)
+        if len(set(named.values())) > 1:
+            ways = ", ".join(f"{letter} as {form}" for form, letter in named.items())
+            raise Unsettled(
+                f"{entry.where}: the answer {answer!r} is ambiguous: {ways}. Say which with --answer_format."
+            )
+        if named:
+            form, letter = next(iter(named.items()))
+            entry.gold = Gold((letter,))
+            used.add(form)
+        elif names_several(entry.answers, entry.question.choices):
+            entry.fault = "several"
+            entry.problem = f"a choice question takes one answer, and {answer!r} names several"
+        else:
+            entry.problem = (
+                f"the answer {str(answer)[:100]!r} is none of the options [{some_of(entry.question.choices, 26)}]. "
+                "Use a letter or an option's text, or set --answer_format"
+            )
+    return " or ".join(name for form, name in _FORMAT_NAMES.items() if form in used)
+
+
+def _readings(entry: Entry) -> dict[AnswerFormat, int]:
+    choices = entry.question.choices
+    if len(set(entry.answers)) > 1:
+        return {}
+    found = readings(entry.answers[0], choices)
+    if not found and entry.is_reply and len(choices) <= len(LETTERS):
+        letter = extract_answer(entry.answers[0], choices, truncated=False)
+        return {"letter": LETTERS.index(letter)} if letter else {}
+    return found
+
+
+def _read_open(entry: Entry) -> None:
+    answers = tuple(_short(answer, entry) for answer in entry.answers)
+    if entry.rule != "equal":  # a benchmark's own rule knows its answers
+        entry.gold = Gold(entry.answers, entry.rule)
+    elif all(map(_is_prose, answers)):
+        entry.problem = (
+            f"the answer {answers[0][:60]!r}... is too long for a reply to match. Shorten it, "
+            "or name another column with --columns.answer (`none` runs without a key)"
+        )
+    elif entry.question.kind == "number" and not any(map(_is_numeric, answers)):
+        entry.problem = (
+            f"the question is read as asking for a number, and its answer {answers[0]!r} is none. "
+            "Set --kind text, or `text` in this row of a `kind` column"
+        )
+    else:
+        entry.gold = Gold(answers)
+
+
+def _short(answer: str, entry: Entry) -> str:
+    """The answer that a sentence gives, as it would be read from the model."""
+    kind = entry.question.kind
+    is_sentence = len(_WORD.findall(answer)) > 1 and (entry.is_reply or kind == "number" and not _is_prose(answer))
+    if not is_sentence or parse_number(answer) is not None:
+        return answer
+    return extract_answer(answer, kind=kind, truncated=False) or answer
+
+
+def _is_prose(answer: str) -> bool:
+    return len(_WORD.findall(answer)) > MAX_ANSWER_WORDS
+
+
+def _is_numeric(answer: str) -> bool:
+    return answer.isdigit() or parse_number(answer) is not None or bool(_MATHS.search(answer))
+
+
+def _doubt_letters(entries: Sequence[Entry], among_choices: bool) -> None:
+    """A letter may answer an open question. Where that is the rule, or the others have options, options were missed."""
+    positions = [as_letter(entry.answers[0]) for entry in entries]
+    are_letters = [at is not None and at < _USUAL_LETTERS for at in positions]
+    is_the_rule = among_choices or mostly(are_letters)
+    for entry, is_letter in zip(entries, are_letters, strict=True):
+        text = entry.question.text
+        if not is_letter or entry.is_trusted:
+            continue
+        speaks_of_options = re.search(r"\b(?:option|choice)s?\b", text, re.IGNORECASE)
+        if speaks_of_options or entry.question.kind == "number" or (is_the_rule and not _WANTS_A_LETTER.search(text)):
+            entry.gold, entry.fault = None, "letter"
+            entry.problem = (
+                f"the answer {entry.answers[0]!r} is a letter, and the question has no options. Name their columns "
+                "with --columns.choices; if they are in the image, give --choices A,B,C,D; if the letter itself is "
+                "the answer, set --kind text"
+            )
+
+
+def refuse_problems(entries: Sequence[Entry], is_guessed: bool, strays: float) -> None:
+    """Refuse a key that no reply could match. Rows whose answers were never meant as a key are only left unscored.
+
+    `is_guessed` says that the column was picked by a name such as `label`. `strays` is the share of rows to forgive.
+    """
+    faulty = [entry for entry in entries if entry.problem]
+    keyed = sum(entry.gold is not None for entry in entries)
+    serious = [
+        entry
+        for entry in faulty
+        if entry.fault == "letter"
+        or not (entry.is_reply or (is_guessed and not keyed) or (keyed and entry.fault == "several"))
+    ]
+    if len(serious) > strays * len(entries):
+        others = f" {len(serious) - 1:,} more rows have answers that cannot be used." if serious[1:] else ""
+        raise Unsettled(f"{serious[0].where}: {serious[0].problem}.{others}")
+    if faulty:
+        places = some_of([entry.where.rpartition(", ")[2] for entry in faulty], 10)
+        logger.warning("Not scored: %s. %s: %s.", places, faulty[0].where, faulty[0].problem)

@@ -1,0 +1,142 @@
+"""Lettered lists inside a question's text, and whether they are its options."""
+
+import re
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from ttrl.answers import LETTERS
+from ttrl.answers.choices import label_index
+from ttrl.data.cells import mostly
+
+# `A. one`, `(A) one`, `A:one`. Where no space follows, "e.g." and "A.M." are no labels.
+_LINE = re.compile(r"\s*(?:[(（\[](\w)[)）\]]\s*|(\w)[.):．：、）](?:\s+|$|(?![^\W\d]\.)))(.*)")
+_INLINE = re.compile(r"(?<![^\s:?,;：？，；。])(?:[(（](\w)[)）]|(\w)(?:[):．：、）]|\.(?![^\W\d]\.)))")
+_MMSTAR = re.compile(r"\bOptions: A: ")
+_HEADING = re.compile(r"(?:\s|^)(?:(?:options|choices)\s?:|select from the following choices\W?)\s*$", re.IGNORECASE)
+_FORMAT_INSTRUCTION = re.compile(r"\b(?:answer|respond|reply|select|choose)\b.*\b(?:letter|options?|choices?)\b", re.I)
+_CHOOSES = re.compile(r"\b(?:which|choose|select|pick|options?|choices?)\b|选", re.IGNORECASE)
+_PREMISES = re.compile(r"\b(?:conditions|steps|rules|properties|clues|facts|parts|such that|satisf\w+)\b", re.I)
+_TASK = re.compile(
+    r"\?|？|(?:^|[.,] )(?:find|compute|calculate|determine|evaluate|solve|prove|show that)\b", re.I | re.M
+)
+
+
+class Odds(IntEnum):
+    """That a list holds options, and not the steps, conditions or parts of an open problem."""
+
+    UNLIKELY = 0
+    LIKELY = 1
+    SURE = 2
+
+
+class Listing(NamedTuple):
+    stem: str  # the text without the list
+    choices: tuple[str, ...]
+    odds: Odds
+
+
+def labelled(line: str) -> tuple[int | None, str]:
+    """The position that a line's label stands for, if it has one, and the rest of the line."""
+    match = _LINE.fullmatch(line)
+    return (label_index(match[1] or match[2]), match[3].strip()) if match else (None, line)
+
+
+def split_options(text: str) -> tuple[str, tuple[str, ...]]:
+    """Take lettered options out of a question's text, so that they can be rotated."""
+    listing = find_listing(text)
+    return (listing.stem, listing.choices) if listing and listing.odds else (text, ())
+
+
+def find_listing(text: str) -> Listing | None:
+    if start := _MMSTAR.search(text):
+        choices = _mmstar_options(text[start.end() :])
+        if len(choices) > 1:
+            return Listing(text[: start.start()].strip(), choices, Odds.SURE)
+    found = _line_by_line(text) or _run_together(text)
+    if not found or not all(found[1]):
+        return None
+    before, choices, after = found
+    rest = [line for line in after.split("\n") if line.strip() and not _FORMAT_INSTRUCTION.search(line[:300])]
+    stem = "\n".join([_HEADING.sub("", before.rstrip()), *rest]).strip()
+    return Listing(stem, choices, _odds(before, text[len(before) :].lstrip(" \t(（[")[:3], choices, "\n".join(rest)))
+
+
+def _line_by_line(text: str) -> tuple[str, tuple[str, ...], str] | None:
+    lines = text.split("\n")
+    labels = [labelled(line) for line in lines]
+    run = _last_run([index for index, _ in labels])
+    if not run:
+        return None
+    # Lines between two labels continue the earlier option.
+    ends = [*run[1:], run[-1] + 1]
+    choices = ["\n".join([labels[at][1], *lines[at + 1 : end]]).strip() for at, end in zip(run, ends, strict=True)]
+    return "".join(line + "\n" for line in lines[: run[0]]), tuple(choices), "\n".join(lines[ends[-1] :])
+
+
+def _run_together(text: str) -> tuple[str, tuple[str, ...], str] | None:
+    every = list(_INLINE.finditer(text))
+    # Labels are of one style, so the "A." that ends "...from point A." is none beside "(B)".
+    styles = {(match[0][-1], bool(match[1]), match[0].isupper()): None for match in every}
+    marks: list[re.Match[str]] = []
+    for style in styles:
+        alike = [match for match in every if (match[0][-1], bool(match[1]), match[0].isupper()) == style]
+        marks = max(marks, [alike[at] for at in _last_run([label_index(m[1] or m[2]) for m in alike])], key=len)
+    if not marks:
+        return None
+    last, _, after = text[marks[-1].end() :].partition("\n")
+    choices = [text[mark.end() : following.start()] for mark, following in zip(marks, marks[1:], strict=False)]
+    choices = [choice.strip().rstrip(",;，；").strip() for choice in [*choices, last]]
+    return text[: marks[0].start()], tuple(choices), after
+
+
+def _last_run(indices: Sequence[int | None]) -> list[int]:
+    """Where the last sequence A, B... stands."""
+    run: list[int] = []
+    best: list[int] = []
+    for at, index in enumerate(indices):
+        if index == 0:
+            run = []
+        if index == len(run):
+            run.append(at)
+            best = run if len(run) > 1 else best
+    return best
+
+
+def _mmstar_options(text: str) -> tuple[str, ...]:
+    choices = []
+    for letter in LETTERS[1:]:
+        choice, found, text = text.partition(f", {letter}: ")
+        choices.append(choice.strip())
+        if not found:
+            break
+    while len(choices) > 2 and choices[-1] == "nan":  # unused slots
+        choices.pop()
+    return tuple(choices)
+
+
+def _odds(before: str, label: str, choices: Sequence[str], after: str) -> Odds:
+    """Options come after the question that they answer. Steps and conditions come before it, and parts are tasks."""
+    if _HEADING.search(before.rstrip()):
+        return Odds.SURE
+    on_a_new_line = not before or before.endswith("\n")
+    capitals = label[0].isupper()
+    asked = bool(_TASK.search(before) or _CHOOSES.search(before))
+    if all(choice.endswith("?") for choice in choices):
+        return Odds.UNLIKELY
+    if not on_a_new_line:
+        follows_the_question = re.search(r"(?:[?？]|[(（] ?[)）])\W{0,3}$", before[-8:]) or (
+            _CHOOSES.search(before) and before.rstrip().endswith((":", "."))
+        )
+        is_prose = mostly(map(_TASK.search, choices)) or _TASK.search(choices[-1] + "\n" + after)
+        return Odds.LIKELY if follows_the_question and not is_prose else Odds.UNLIKELY
+    if not (capitals or "?" in before) and any(map(_TASK.search, choices)):
+        return Odds.UNLIKELY
+    if asked and capitals and not _TASK.search(after):
+        return Odds.SURE
+    if _CHOOSES.search(before + after) or "?" in before:
+        return Odds.LIKELY
+    are_statements = all(choice.endswith(".") or "=" in choice for choice in choices)
+    if _PREMISES.search(before) or (are_statements and _TASK.search(after)):
+        return Odds.UNLIKELY
+    return Odds.SURE if capitals and not after else Odds.LIKELY
