@@ -120,6 +120,13 @@ def test_a_benchmark_reads_its_schema_and_leaks_nothing(name):
     assert ("It is hot.\nWhich?" in prompt) == (name == "scienceqa")
 
 
+def test_a_benchmarks_odd_rows_do_not_stop_it():
+    rows = [ASKED | {"question": "Which?\nA. Blue\nB. White\nC.Red", "answer": "C"}]
+    data = load("realworldqa", [*rows, ASKED | {"question": "How much is left?", "answer": "Half"}])
+    assert data.questions[0].choices == ("Blue", "White", "Red")
+    assert [gold.accepted for gold in data.key.values()] == [("C",), ("Half",)]
+
+
 def test_names_are_found_in_any_spelling():
     names = ["CVBench", "A-OKVQA", "AIME 2024", "lmms-lab/ai2d", "lmms-lab-encoder/ai2d", "flowers"]
     assert list(map(find_benchmark, names)) == ["cv-bench", "a-okvqa", "aime-2024", "ai2d", "ai2d", None]

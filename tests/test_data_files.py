@@ -78,6 +78,12 @@ def test_one_metadata_file_for_all_splits():
     assert classes(split="test") == {"row-2": "dog"}
 
 
+def test_a_parquet_file_of_paths_beside_its_photos():
+    photos("1.png", "2.png", "3.png")
+    datasets.Dataset.from_list([{"image": "2.png", "answer": "dog"}]).to_parquet("set/labels.parquet")
+    assert classes() == {"row-1": "dog"}
+
+
 def test_a_folder_with_a_file_for_each_split():
     Path("set").mkdir()
     for split in ("train", "test"):

@@ -129,6 +129,8 @@ def test_a_key_under_another_name(name):
 def test_a_label_that_is_no_key_is_not_taken_for_one(caplog):
     assert column("answer", ASKED | {"choices": PETS, "label": "hard", "answer": "emu"}) == [["C"]]
     assert column("answer", ASKED | {"choices": PETS, "label": "hard"}) == [None] and "Not scored" in caplog.text
+    assert column("answer", ASKED | {"label": 0}) == [None] and "a class's number" in caplog.text
+    assert column("answer", ASKED | {"label": 0}, choices=PETS) == [["A"]]
     assert column("answer", *[ASKED | {"choices": PETS, "answer": "hidden"}] * 2) == [None, None]
 
 
@@ -139,6 +141,10 @@ def test_a_label_that_is_no_key_is_not_taken_for_one(caplog):
         (["A. red", "B. green"], ["red", "green"]),
         (["A.red", "B.green"], ["red", "green"]),
         ("P(A|B); P(B|A)", ["P(A|B)", "P(B|A)"]),
+        (["a.png", "b.png"], ["a.png", "b.png"]),
+        (["A:B", "B:C"], ["A:B", "B:C"]),
+        (["A. tiger", "B. beaver"], ["tiger", "beaver"]),
+        ("f(|x|); f(x)", ["f(|x|)", "f(x)"]),
         ("|x|; |y|", ["|x|", "|y|"]),
         ("(0; 1)|(1; 2)|", ["(0; 1)", "(1; 2)"]),
         ("red; round|blue; flat", ["red; round", "blue; flat"]),
@@ -203,6 +209,16 @@ def test_steps_and_parts_are_no_options_with_or_without_a_key(text):
 def test_options_in_unusual_places_are_options_with_or_without_a_key(text):
     for row in ({"question": text}, {"question": text, "answer": "B"}, {"question": text, "answer": "dog"}):
         assert column("choices", row) == [PETS[:2]]
+
+
+def test_options_may_follow_lettered_steps():
+    steps = "It takes two steps:\n(a) Add 1.\n(b) Halve it.\nWhat is left?"
+    assert split_options(f"{steps} (A) 1 (B) 2") == (steps, ("1", "2"))
+
+
+def test_a_count_in_words_becomes_its_number():
+    rows = [{"question": "How many?", "answer": answer} for answer in ("There are 3 cats.", "none", "three")]
+    assert column("answer", *rows) == [["3"], ["0"], ["three"]]
 
 
 def test_a_published_files_strays_do_not_stop_it(caplog):
@@ -271,6 +287,9 @@ def test_a_letter_can_be_an_open_answer():
         ("According to the chart, which shop sold the smallest number of hats?", False),
         ("In which year was the number of visitors highest?", True),
         ("What is the number of cubes?", True),
+        ("Identify the number of cats.", True),
+        ("For which n is the number of divisors 3?", True),
+        ("How many are there? Is it hard?", True),
         ("What is the number of primes below 9, which are odd?", True),
         ("Find the number of pairs, where both are even.", True),
         ("Of the cubes which are red, how many are large?", True),

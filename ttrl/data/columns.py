@@ -99,7 +99,9 @@ class Columns:
 
     def _find_answer(self) -> None:
         if "answer" not in self.mapped:
-            self.roles["answer"] = self.roles["answer"] or self._unused(OTHER["answer"])[:1]
+            # Beside anything but Alpaca's `instruction`, an `output` is as likely to be some model's.
+            names = [name for name in OTHER["answer"] if name != "output" or "instruction" in self.present]
+            self.roles["answer"] = self.roles["answer"] or self._unused(names)[:1]
             self.roles["answer"] += self._unused([ASSISTANT])
 
     def _find_options(self, has_flag: bool) -> None:

@@ -18,7 +18,7 @@ Readings = dict[AnswerFormat, int]
 _LABEL = re.compile(r"(?:option |choice )?[(\[（]?(\w)[)\]）.:]{0,2}", re.IGNORECASE)
 _FIELDS = ("ground_truth", "answer", "text", "value", "target")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
-_LAST_LINE = re.compile(r"(?:^|\s)(?:####|(?:the )?(?:final |correct )?answer(?: is\b:?|:))\s*([^\n]{1,200})\Z", re.I)
+_LAST_LINE = re.compile(r"(?:^|[\s*])(?:####|answer is\b:?|(?i:answer):)[\s*]*([^\n]{1,200})\Z")
 
 
 def accepted_answers(cell: Any) -> tuple[str, ...]:

@@ -14,13 +14,14 @@ from ttrl.data.settings import AnswerFormat
 from ttrl.data.types import LABELS, Gold, Question
 
 MAX_ANSWER_WORDS = 12
-_WITHHELD = ("?", "hidden", "-1")
-_USUAL_LETTERS = 8  # A to H
+_USUAL_LETTERS = range(8)  # A to H
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[.,;:!?]?(?!\S))")
+_IDEOGRAPH = re.compile("[\u3040-\u9fff]")  # Chinese and Japanese put no spaces between words
 _MATHS = re.compile(r"[\\^√π=!]|\d\s?[-+*/:]|[-+*/]\s?\d|\d[a-z]\b")
 _WANTS_A_LETTER = re.compile(
     r"\b(?:letters?|characters?|points?|vertex|label(?:l?ed|s)?|marked|grade|vitamin|note|key|variable|blood)\b", re.I
 )
+_WANTS_DIGITS = re.compile(r"\d|\b(?:how|count|digit|number|year|age|value|sum|find|compute|calculate)\b", re.I)
 _FORMAT_NAMES = {"letter": "letters", "text": "texts", "index0": "indices from 0", "index1": "indices from 1"}
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ class Entry:
     where: str
     question: Question
     answers: tuple[str, ...]  # as the row gives them
-    rule: str = "equal"
+    rule: str | None = None  # how it is scored, where a benchmark or the row says so
     is_reply: bool = False  # written as a reply is, so it may hold no short answer
+    is_class: bool = False  # from a column such as `label`, which nobody has said to be the key
     is_trusted: bool = False  # the user or a benchmark has said that it is an open question's text
     gold: Gold | None = None
     problem: str = ""  # why there is no gold
@@ -53,8 +55,12 @@ def read_key(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
 
 
 def _are_withheld(entries: Sequence[Entry]) -> bool:
-    answers = {entry.answers for entry in entries}
-    return len(entries) > 1 and len(answers) == 1 and answers.pop()[0].lower() in _WITHHELD
+    """Test splits fill their key with `hidden`, or with the index -1."""
+    return len(entries) > 1 and all(
+        entry.answers == ("hidden",)
+        or (entry.answers == ("-1",) and entry.question.choices and "-1" not in entry.question.choices)
+        for entry in entries
+    )
 
 
 def _read_closed(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
@@ -101,7 +107,7 @@ def _readings(entry: Entry) -> dict[AnswerFormat, int]:
 
 def _read_open(entry: Entry) -> None:
     answers = tuple(_short(answer, entry) for answer in entry.answers)
-    if entry.rule != "equal":  # a benchmark's own rule knows its answers
+    if entry.rule:  # a benchmark's key is taken as it is published
         entry.gold = Gold(entry.answers, entry.rule)
     elif all(map(_is_prose, answers)):
         entry.problem = (
@@ -113,6 +119,16 @@ def _read_open(entry: Entry) -> None:
             f"the question is read as asking for a number, and its answer {answers[0]!r} is none. "
             "Set --kind text, or `text` in this row of a `kind` column"
         )
+    elif (
+        entry.is_class
+        and entry.question.kind == "text"
+        and answers[0].isdigit()
+        and not _WANTS_DIGITS.search(entry.question.text)
+    ):
+        entry.problem = (
+            f"the answer {answers[0]!r} seems to be a class's number. Give the names in their order with --choices, "
+            "or name the column in --columns.answer if the number is the answer"
+        )
     else:
         entry.gold = Gold(answers)
 
@@ -120,14 +136,16 @@ def _read_open(entry: Entry) -> None:
 def _short(answer: str, entry: Entry) -> str:
     """The answer that a sentence gives, as it would be read from the model."""
     kind = entry.question.kind
-    is_sentence = len(_WORD.findall(answer)) > 1 and (entry.is_reply or kind == "number" and not _is_prose(answer))
-    if not is_sentence or parse_number(answer) is not None:
+    if kind == "number" and answer.lower() == "none":
+        return "0"
+    words_a_number = kind == "number" and _WORD.match(answer) and not _is_prose(answer) and not _MATHS.search(answer)
+    if not (words_a_number or entry.is_reply and len(_WORD.findall(answer)) > 1) or parse_number(answer) is not None:
         return answer
     return extract_answer(answer, kind=kind, truncated=False) or answer
 
 
 def _is_prose(answer: str) -> bool:
-    return len(_WORD.findall(answer)) > MAX_ANSWER_WORDS
+    return len(_WORD.findall(answer)) + len(_IDEOGRAPH.findall(answer)) // 3 > MAX_ANSWER_WORDS
 
 
 def _is_numeric(answer: str) -> bool:
@@ -136,9 +154,10 @@ def _is_numeric(answer: str) -> bool:
 
 def _doubt_letters(entries: Sequence[Entry], among_choices: bool) -> None:
     """A letter may answer an open question. Where that is the rule, or the others have options, options were missed."""
-    positions = [as_letter(entry.answers[0]) for entry in entries]
-    are_letters = [at is not None and at < _USUAL_LETTERS for at in positions]
-    is_the_rule = among_choices or mostly(are_letters)
+    are_letters = [len(entry.answers) == 1 and as_letter(entry.answers[0]) in _USUAL_LETTERS for entry in entries]
+    is_the_rule = among_choices or mostly(
+        is_letter for entry, is_letter in zip(entries, are_letters, strict=True) if entry.question.kind == "text"
+    )
     for entry, is_letter in zip(entries, are_letters, strict=True):
         text = entry.question.text
         if not is_letter or entry.is_trusted:
@@ -153,10 +172,10 @@ def _doubt_letters(entries: Sequence[Entry], among_choices: bool) -> None:
             )
 
 
-def refuse_problems(entries: Sequence[Entry], is_guessed: bool, strays: float) -> None:
+def refuse_problems(entries: Sequence[Entry], strays: float) -> None:
     """Refuse a key that no reply could match. Rows whose answers were never meant as a key are only left unscored.
 
-    `is_guessed` says that the column was picked by a name such as `label`. `strays` is the share of rows to forgive.
+    `strays` is the share of rows to forgive.
     """
     faulty = [entry for entry in entries if entry.problem]
     keyed = sum(entry.gold is not None for entry in entries)
@@ -164,7 +183,7 @@ def refuse_problems(entries: Sequence[Entry], is_guessed: bool, strays: float) -
         entry
         for entry in faulty
         if entry.fault == "letter"
-        or not (entry.is_reply or (is_guessed and not keyed) or (keyed and entry.fault == "several"))
+        or not (entry.is_reply or (entry.is_class and not keyed) or (keyed and entry.fault == "several"))
     ]
     if len(serious) > strays * len(entries):
         others = f" {len(serious) - 1:,} more rows have answers that cannot be used." if serious[1:] else ""

@@ -9,11 +9,12 @@ _THING = r"(?:name|colou?r|label|title|category|type|kind|shape|country|city|mon
 # The words that open a clause say what it asks for, whatever it goes on to mention.
 _ASKS = re.compile(
     r"(?:^\W*|[,:;] )(?:(?:in|on|at|for|of|from|to|by|during|between|and|so|then) )?(?:"
-    rf"(?P<number>how (?:many|much)|(?:which|what) {_QUANTITY}(?<!\bthe number)(?<!st number)s?\b(?! of))"
-    rf"|(?P<other>which|who|whom|whose|where|why|name|identify|describe|how (?:does|do|did|has)|what {_THING}"
+    rf"(?P<number>how (?:many|much)|(?:which|what) (?:{_QUANTITY}s?\b(?! of)|number|value|\$?[a-z](?=[ $]))"
+    r"|(?:which is|identify|name) the (?:\w+ )?number of)"
+    rf"|(?:which|who|whom|whose|where|why|name|identify|describe|how (?:does|do|did|has)|what {_THING}"
     rf"|what(?: is| was| are|'s) the (?:{_THING}|[\w -]{{1,40}}? (?:with|that has|having) the \w+ number of)"
     r"|what (?!is|was|are|were|will|would|do|did)[\w -]{1,40}? (?:has|had|have|shows?) the \w+ number of"
-    r")|(?P<verdict>(?:is|are|was|were|does|do|did|has|have)(?! you)))\b",
+    r")|(?:(?:is|are|was|were|does|do|did|has|have)(?! you)))\b",
     re.IGNORECASE,
 )
 _BEGINS_TO_ASK = re.compile(r"\b(?:what|how|find|compute|calculate|determine|count)\b", re.IGNORECASE)
@@ -24,6 +25,8 @@ def asks_for_a_number(text: str) -> bool:
     if not _MENTIONS_A_COUNT.search(text):
         return False
     sentences = _SENTENCE_END.split(text)
+    if any(sentence.lower().startswith(("how many", "how much")) for sentence in sentences):
+        return True
     asking = next((sentence for sentence in reversed(sentences) if sentence.endswith("?")), sentences[-1])
     clauses = list(_ASKS.finditer(asking))
     if any(clause["number"] for clause in clauses) or not clauses:

@@ -9,9 +9,10 @@ from ttrl.answers import LETTERS
 from ttrl.answers.choices import label_index
 from ttrl.data.cells import mostly
 
-# `A. one`, `(A) one`, `A:one`. Where no space follows, "e.g." and "A.M." are no labels.
-_LINE = re.compile(r"\s*(?:[(（\[](\w)[)）\]]\s*|(\w)[.):．：、）](?:\s+|$|(?![^\W\d]\.)))(.*)")
-_INLINE = re.compile(r"(?<![^\s:?,;：？，；。])(?:[(（](\w)[)）]|(\w)(?:[):．：、）]|\.(?![^\W\d]\.)))")
+# `A. one`, `(A) one`, `A:one`. Where no space follows, "a.png" and "A.M." are no labels.
+_LABEL = r"(?:[(（\[](\w)[)）\]]|(\w)(?:[)．：、）]|[.:](?!\S)|(?<=[A-ZА-Е])[.:](?![^\W\d]\.)))"
+_LINE = re.compile(rf"\s*{_LABEL}(.*)")
+_INLINE = re.compile(rf"(?<![^\s:?,;：？，；。]){_LABEL}")
 _MMSTAR = re.compile(r"\bOptions: A: ")
 _HEADING = re.compile(r"(?:\s|^)(?:(?:options|choices)\s?:|select from the following choices\W?)\s*$", re.IGNORECASE)
 _FORMAT_INSTRUCTION = re.compile(r"\b(?:answer|respond|reply|select|choose)\b.*\b(?:letter|options?|choices?)\b", re.I)
@@ -53,7 +54,14 @@ def find_listing(text: str) -> Listing | None:
         choices = _mmstar_options(text[start.end() :])
         if len(choices) > 1:
             return Listing(text[: start.start()].strip(), choices, Odds.SURE)
-    found = _line_by_line(text) or _run_together(text)
+    listing = _listing(text, _line_by_line(text))
+    if listing and listing.odds:
+        return listing
+    inline = _listing(text, _run_together(text))  # options on one line may follow lettered steps
+    return inline if not listing or (inline and listing.choices[0] in inline.stem) else listing
+
+
+def _listing(text: str, found: tuple[str, tuple[str, ...], str] | None) -> Listing | None:
     if not found or not all(found[1]):
         return None
     before, choices, after = found
@@ -81,7 +89,8 @@ def _run_together(text: str) -> tuple[str, tuple[str, ...], str] | None:
     marks: list[re.Match[str]] = []
     for style in styles:
         alike = [match for match in every if (match[0][-1], bool(match[1]), match[0].isupper()) == style]
-        marks = max(marks, [alike[at] for at in _last_run([label_index(m[1] or m[2]) for m in alike])], key=len)
+        run = [alike[at] for at in _last_run([label_index(match[1] or match[2]) for match in alike])]
+        marks = max(run, marks, key=len)
     if not marks:
         return None
     last, _, after = text[marks[-1].end() :].partition("\n")
@@ -137,6 +146,6 @@ def _odds(before: str, label: str, choices: Sequence[str], after: str) -> Odds:
     if _CHOOSES.search(before + after) or "?" in before:
         return Odds.LIKELY
     are_statements = all(choice.endswith(".") or "=" in choice for choice in choices)
-    if _PREMISES.search(before) or (are_statements and _TASK.search(after)):
+    if _TASK.search(after) and are_statements or _PREMISES.search(before) and (after or not capitals):
         return Odds.UNLIKELY
     return Odds.SURE if capitals and not after else Odds.LIKELY

@@ -19,16 +19,26 @@ STATED_ANSWERS = (
     *("correct_option", "correct_choice", "correct_letter", "answer_letter", "answer_text", "answers", "ans"),
 )
 INDEX_ANSWERS = ("correct_choice_idx", "correct_index", "correct_idx", "answer_index", "answer_idx", "cop")
-CLASS_ANSWERS = ("label", "labels", "true_label", "gold_label", "label_name", "class", "class_name", "target")
+CLASS_ANSWERS = (
+    "label",
+    "labels",
+    "true_label",
+    "gold_label",
+    "label_name",
+    "class",
+    "class_name",
+    "target",
+    "correct",
+)
 # Written as a reply is, so they may hold no short answer at all.
-REPLY_ANSWERS = ("solution", ASSISTANT, "completion", "response", "output")
+REPLY_ANSWERS = ("solution", ASSISTANT, "completion", "output")
 # The first of these serves where none of the usual names is there. Punctuation makes no difference to them.
 OTHER = {
     "id": (),
     "question": ("question_text", "query", "instruction", "problem_text"),
     "image": ("image_paths", "image_name", "image_url", "img", "img_path", "photo", "picture"),
     "choices": ("answer_choices", "answer_options", "choice_list", "option_list", "candidates", "alternatives"),
-    "answer": (*STATED_ANSWERS, *INDEX_ANSWERS, *REPLY_ANSWERS[:2], *CLASS_ANSWERS, "correct", *REPLY_ANSWERS[2:]),
+    "answer": (*STATED_ANSWERS, *INDEX_ANSWERS, *REPLY_ANSWERS[:2], *CLASS_ANSWERS, *REPLY_ANSWERS[2:]),
 }
 
 # In the order in which one is taken by default.

@@ -15,7 +15,7 @@ Options = tuple[str, ...]
 
 _SEPARATORS = "\n|;"
 _INITIAL = re.compile(r"[A-Z]\. ?([^\W\d_]{3,})")
-_LATIN = re.compile(r"[a-z]{2,}(?:a|ae|i|is|us|um|ns|es|or|er|ax|ex|ix)")
+_LATIN = re.compile(r"[a-z]{2,}(?:a|ae|i|is|us|um|[ae]ns|(?:ide|p|gen)e?s|color)")
 _LIST_MARK = re.compile(r"^(?:[-*•]|\d{1,4}[.):]?)\s+")
 
 
@@ -90,8 +90,9 @@ def _parse(where: str, cell: Any, separators: Sequence[str]) -> Options:
 def _split(text: str, separator: str) -> Options:
     """The parts between separators that stand outside brackets, as in `P(A|B); P(B|A)`. None unless all are filled."""
     parts: list[str] = []
+    heeds_brackets = separator != "\n" and not _is_left_open(text)
     for part in text.removesuffix(separator).split(separator):
-        if parts and separator != "\n" and _is_left_open(parts[-1]) and re.match(r"[^(\[{]*[)\]}]", part):
+        if parts and heeds_brackets and _is_left_open(parts[-1]):
             parts[-1] += separator + part
         else:
             parts.append(part)
@@ -106,4 +107,5 @@ def _is_left_open(text: str) -> bool:
 def _without_labels(options: Options) -> Options:
     labels = [labelled(option) for option in options]
     in_order = all(index == at and rest for at, (index, rest) in enumerate(labels))
-    return tuple(rest for _, rest in labels) if in_order else options
+    are_ratios = all(re.fullmatch(r"[A-Z](?::[A-Z])+", option) for option in options)
+    return tuple(rest for _, rest in labels) if in_order and not are_ratios else options

@@ -24,6 +24,7 @@ from ttrl.errors import UserError
 MAX_QUESTION_CHARACTERS = 100_000
 MAX_IMAGES = 32
 _MAX_STRATUM_CHARACTERS = 80
+_IN_THE_TEXT = "the text"
 _STRAYS = 0.01  # published files that list options in their text have a few rows that nobody could score
 
 
@@ -59,6 +60,7 @@ class RowReader:
     def __init__(self, rows: Sequence[Row], table: Table, config: DataConfig, is_ours: bool) -> None:
         """`is_ours`: a benchmark's declaration or a folder's listing made the rows, so nothing is left to guess."""
         self._rows, self._config, self._is_ours = rows, config, is_ours
+        self._is_declared = is_ours and table.classes is None
         self.finder = PictureFinder(table.folder, config.image_root)
         self.columns = Columns(rows, config, self.finder, guess=not is_ours)
         if config.question and self.columns.roles["question"]:
@@ -95,8 +97,7 @@ class RowReader:
             seen[question.id] = draft.row.where
             entries.append(self._entry(draft, question))
         self.answer_format = read_key(entries, self._config.answer_format)
-        is_guessed = "answer" not in self.columns.mapped and among(self.origins["answer"], (*CLASS_ANSWERS, "correct"))
-        refuse_problems(entries, bool(is_guessed), _STRAYS if self.origins["choices"] == ["the text"] else 0)
+        refuse_problems(entries, _STRAYS if self.origins["choices"] == [_IN_THE_TEXT] else 0)
         used = self.columns.used()
         return [
             Item(entry.where, entry.question, entry.gold, _strata(row, used))
@@ -157,8 +158,8 @@ class RowReader:
             else:
                 holds_options = answers_fit or bool(found) or any(as_letter(text) is not None for text in draft.answers)
             if holds_options:
-                if not draft.choices and "the text" not in self.origins["choices"]:
-                    self.origins["choices"].append("the text")
+                if not draft.choices and _IN_THE_TEXT not in self.origins["choices"]:
+                    self.origins["choices"].append(_IN_THE_TEXT)
                 draft.text, draft.choices = listing.stem, listing.choices
 
     def _question(self, draft: _Draft, number: int) -> Question:
@@ -187,11 +188,12 @@ class RowReader:
     def _entry(self, draft: _Draft, question: Question) -> Entry:
         row, answers = draft.row, draft.answers
         column = [name for name in self.columns.roles["answer"] if not is_blank(row.cells.get(name))][:1]
-        if not question.choices and "answer" not in self.columns.mapped and among(column, CLASS_ANSWERS):
+        is_class = "answer" not in self.columns.mapped and bool(among(column, CLASS_ANSWERS))
+        if is_class and not question.choices:
             answers = tuple(answer.replace("_", " ") for answer in answers)
-        rule = as_text(row.cells.get("scoring")) or "equal"
+        rule = as_text(row.cells.get("scoring")) or ("equal" if self._is_declared else None)
         is_trusted = self._is_ours or self._stated_kind(row) == "text"
-        return Entry(row.where, question, answers, rule, bool(among(column, REPLY_ANSWERS)), is_trusted)
+        return Entry(row.where, question, answers, rule, bool(among(column, REPLY_ANSWERS)), is_class, is_trusted)
 
     def _images(self, row: Row) -> tuple[Picture, ...]:
         cell = self.columns.cell(row, "image")

@@ -58,7 +58,7 @@ def _rows(name: str, grid: Iterable[Sequence[str]], first_number: int, advice: s
     totals: list[Row] = []
     for number, cells in numbered:
         filled = [cell.strip() for cell in cells if cell.strip()]
-        if not filled or cells == header:
+        if not filled or cells == header or filled == ["```"]:  # a table copied from a chat ends in a fence
             continue
         where = f"{name}, row {number}"
         if any(cell.strip() for at, cell in enumerate(cells) if at >= len(header) or not header[at].strip() and at):
