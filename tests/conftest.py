@@ -13,6 +13,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HU
 os.environ.pop("WANDB_MODE", None)
 _CACHES = tempfile.TemporaryDirectory()  # so that the tests leave nothing in the user's own
 os.environ |= {name: f"{_CACHES.name}/{name}" for name in ("HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
+os.environ |= {name: f"{_CACHES.name}/{name}" for name in ("TTRL_CACHE", "MPLCONFIGDIR")}
 
 settings.register_profile("quick", max_examples=100, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -90,7 +91,13 @@ def questions(tmp_path):
 
 
 @pytest.fixture
-def quick(checkpoint, questions):
+def small(checkpoint, questions):
     """Settings for a run of a second or two."""
-    small = {"max_new_tokens": 3, "max_pixels": 1024, "dtype": "float32", "wandb": "off"}
-    return {"model": checkpoint(), "data": questions, **small}
+    limits = {"max_new_tokens": 3, "max_pixels": 1024, "dtype": "float32", "wandb": "off"}
+    return {"model": checkpoint(), "data": questions, **limits}
+
+
+@pytest.fixture
+def quick(small):
+    """The same, with the papers' lettered lists and vote."""
+    return small | {"ask": "letters", "consult": "none"}

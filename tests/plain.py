@@ -14,11 +14,17 @@ from ttrl.commands import cli
 from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.load import load_model, load_prompter
+from ttrl.rollouts.checked import CheckedEngine
+from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import Reply, Rollout
 
 
 def load(folder, device="cpu", dtype="float32", **settings):
     return load_model(folder, load_prompter(folder, **{"max_pixels": 2048} | settings), torch.device(device), dtype)
+
+
+def policy(engine, *settings):
+    return Policy(CheckedEngine(engine), *settings)
 
 
 def picture(folder, seed, size=(40, 32)):
@@ -108,9 +114,10 @@ class ScriptedEngine:
     def __init__(self, script):
         self.script, self.requests = script, []
         self.prompter = SimpleNamespace(
-            opens_think_block=False,
+            starts_thinking=lambda chat: False,
             layer_count=32,
             family=SimpleNamespace(sees_images=True),
+            tokenizer=SimpleNamespace(decode=lambda ids: ""),
             text=lambda chat: chat.turns[0],
         )
 

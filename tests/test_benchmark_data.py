@@ -12,7 +12,7 @@ from ttrl.data.load import load_questions
 from ttrl.data.scoring import is_correct
 from ttrl.data.settings import DataConfig
 from ttrl.data.types import Gold
-from ttrl.eval.metrics import benchmark_scores
+from ttrl.report.metrics import benchmark_scores
 from ttrl.rollouts.wording import Wording
 
 IMAGE = Image.new("RGB", (8, 8), "red")

@@ -15,7 +15,6 @@ from ttrl.rollouts import decode, prefill
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.paths import STANDARD, LayerPath, paper_paths
 from ttrl.rollouts.prefill import Prefill
-from ttrl.rollouts.sampler import Sampler
 from ttrl.rollouts.tokens import TokenPicker
 from ttrl.rollouts.types import GREEDY, Request, Sampling, Variant
 from ttrl.rollouts.wording import Wording
@@ -35,7 +34,7 @@ def smol(checkpoint):
 
 def sample(model, folder, pool, tokens=5, engine=None):
     questions = plain.mixed_questions(model, folder)
-    sampler = Sampler(engine or TransformersEngine(model), Wording(max_new_tokens=tokens))
+    sampler = plain.policy(engine or TransformersEngine(model), Wording(max_new_tokens=tokens))
     return [rollout for rollouts in sampler.sample(questions, [pool] * 4) for rollout in rollouts]
 
 

@@ -33,7 +33,9 @@ def test_the_figures_follow_from_the_stored_rollouts(quick):
     assert summary["without_repair"]["pass@1"] < metrics["pass@1"]
 
     chosen = {row["question_id"]: row["answer"] for row in read_lines("run/predictions.jsonl")}
-    assert all(pool.count(chosen[name]) == max(Counter(pool).values()) for name, pool in pools.items())
+    written = {name: [r["answer"] for r in rows if r["question_id"] == name and not r["repaired"]] for name in gold}
+    assert all(pool.count(chosen[name]) == max(Counter(pool).values()) for name, pool in written.items() if pool)
+    assert metrics["majority"] >= summary["without_repair"]["majority"]
     assert metrics["majority"] == fmean(chosen[name] == gold[name] for name in gold)
     assert summary["strata"]["half"]["odd"]["questions"] == 6 and summary["strata"]["half"]["odd"]["small"]
     assert len(summary["paths"]) == 9 and sum(tier["questions"] for tier in summary["tiers"]) == 12

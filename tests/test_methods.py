@@ -7,25 +7,24 @@ import pytest
 from conftest import COLOURS
 from plain import ScriptedEngine, pool_of
 
-from ttrl import EvalConfig
 from ttrl.data.images import Picture
 from ttrl.data.types import Question
+from ttrl.errors import UserError
 from ttrl.eval import methods, selectors
-from ttrl.eval.search import Tree, search
+from ttrl.eval.search import Options, Tree, search
 from ttrl.models.prompts import Chat
 from ttrl.rewards import judges
 from ttrl.rewards.judges import Chain
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.pools import Pool
 from ttrl.rollouts.repair import repair
-from ttrl.rollouts.sampler import Sampler
 from ttrl.rollouts.types import Reply, Request, Variant
 
 QUESTION = Question("q", "What colour?", (Picture("photo"),), tuple(COLOURS), "choice")
 
 
 def run(method, engine, size, scorer=None, questions=(QUESTION,), **settings):
-    return method(methods.Context(EvalConfig(**settings), Sampler(engine), Pool(size), scorer), questions)
+    return method(methods.Context(Options(**settings), plain.policy(engine), Pool(size), scorer), questions)
 
 
 def numbering_engine(last_depth):
@@ -45,7 +44,7 @@ def numbering_engine(last_depth):
 
 def grow(engine, scores, **settings):
     tree = Tree(QUESTION, Request("q", Chat(("?",)), 1), width=4)
-    search(engine, lambda chains: [scores(c.steps[-1].split()[0]) for c in chains], [tree], EvalConfig(**settings))
+    search(engine, lambda chains: [scores(c.steps[-1].split()[0]) for c in chains], [tree], Options(**settings))
     return [beam.steps[-1] for beam in tree.finished]
 
 
@@ -93,11 +92,26 @@ def test_early_stopping_draws_more_only_where_the_vote_is_open():
 def test_repair(mode, repaired):
     replies = iter(["A", "Hmm", "Hmm", "Hmm"])
     engine = ScriptedEngine(lambda request: "B" if request.allowed else next(replies))
-    pools = Sampler(engine).sample([QUESTION] * 2, [[Variant(shift=1)] * 2] * 2)
-    repair(engine, [QUESTION] * 2, pools, mode)
+    policy = plain.policy(engine)
+    pools = repair(policy, [QUESTION] * 2, policy.sample([QUESTION] * 2, [[Variant(shift=1)] * 2] * 2), mode)
     assert [sum(rollout.repaired for rollout in pool) for pool in pools] == repaired
     assert all(rollout.answer == "C" for pool in pools for rollout in pool if rollout.repaired)
     assert all(request.chat.prefill.endswith("Hmm\n\nAnswer:") for request in engine.requests[4:])
+
+
+def test_an_open_reply_that_rules_cannot_read_is_finished_by_the_model():
+    question = Question("q", "How many bars are below 40?", kind="number")
+    policy = plain.policy(ScriptedEngine(lambda request: " 3" if "\n\n" in request.chat.prefill else "Hard to say"))
+    ((rollout,),) = repair(policy, [question], policy.sample([question], [[Variant()]]), "every")
+    assert (rollout.answer, rollout.repaired, rollout.text) == ("3", True, "Hard to say")
+    policy = plain.policy(ScriptedEngine(lambda request: "There are 3 bars with values below 40."))
+    assert policy.sample([question], [[Variant()]])[0][0].answer == "3", "the reader is given the question"
+
+
+def test_a_selector_may_name_an_option_by_its_text():
+    assert selectors.one_by_one(lambda *_: "blue")([QUESTION], [[]])[0] == ["C"]
+    with pytest.raises(UserError, match="no option's letter or text"):
+        selectors.one_by_one(lambda *_: "mauve")([QUESTION], [[]])
 
 
 def test_confidence_can_overturn_a_majority():
@@ -113,7 +127,7 @@ def test_a_judge_picks_the_best_readable_chain_unless_the_majority_is_confident(
         return [{"A": 0.1, "B": 0.9, "C": 0.9}[chain.steps[0]] for chain in chains]
 
     pools = [pool_of(*"AAAAABBC"), pool_of(*"AAAACBB", None), pool_of(None)]
-    assert selectors.BestScored(scorer, 0.625)([QUESTION] * 3, pools) == ["A", "C", None]
+    assert selectors.BestScored(scorer, 0.625)([QUESTION] * 3, pools)[0] == ["A", "C", None]
     assert len(seen) == 7
 
 

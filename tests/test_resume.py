@@ -63,9 +63,10 @@ def test_a_killed_and_interrupted_training_run_ends_as_an_unbroken_one(training)
     plain.run_command("train", *plain.flags(settings | {"wandb": "offline"}), "--output", "run", expect=-signal.SIGKILL)
     assert json.loads(Path("run/state.json").read_text())["notes"]["checkpoint"] == "checkpoint-4"
     Path("fuse").write_text(f"reward 6 {signal.SIGINT.value}")
-    assert "--resume true" in plain.run_command("train", "--output", "run", "--resume", "true", expect=130).stderr
+    again = "train", "--output", "run", "--resume", "--reward", "fused.py:reward"
+    assert "--resume --reward ..." in plain.run_command(*again, expect=130).stderr
     Path("fuse").unlink()
-    plain.run_command("train", "--output", "run", "--resume", "true", stdin=subprocess.DEVNULL)
+    plain.run_command(*again, stdin=subprocess.DEVNULL)
     assert plain.adapter_bytes("run") == plain.adapter_bytes("whole")
     assert records("run") == records("whole")
     logs = list(Path("run").glob("wandb/offline-run-*/*.wandb"))
@@ -75,14 +76,15 @@ def test_a_killed_and_interrupted_training_run_ends_as_an_unbroken_one(training)
     assert [key for key in keys if key.encode() not in logged] == []
 
 
-def test_a_failure_at_any_write_of_the_state_loses_nothing(training, monkeypatch):
+@pytest.mark.parametrize("way", [{}, {"ask": "names", "consult": "auto"}, {"consult": "auto", "gradient": "sampled"}])
+def test_a_failure_at_any_write_of_the_state_loses_nothing(training, monkeypatch, way):
     """Stops just before each commit in turn, when files have been written that the state does not know of."""
-    settings = training | {"adapt": 3, "limit": 4, "epochs": 2}
+    settings = training | {"adapt": 3, "limit": 4, "epochs": 2} | way
     ttrl.train(**settings, output="whole")
     commit, allowance = RunFolder.commit, iter(())
 
     def failing(run, **notes):
-        is_progress = any(run.notes.get(name) != value for name, value in json.loads(json.dumps(notes)).items())
+        is_progress = any(getattr(run.progress, name) != value for name, value in notes.items())
         if is_progress and not next(allowance, False):
             raise KeyboardInterrupt
         commit(run, **notes)
@@ -92,7 +94,7 @@ def test_a_failure_at_any_write_of_the_state_loses_nothing(training, monkeypatch
     while not Path("run/summary.json").exists():
         allowance = iter([True])
         try:
-            ttrl.train(**settings, output="run", resume=True)
+            ttrl.train(**settings, output="run", resume=Path("run").exists())
         except KeyboardInterrupt:
             stops += 1
     assert stops >= 6
@@ -135,7 +137,7 @@ def test_a_killed_evaluation_ends_as_an_unbroken_one(training, quick):
     with Path("run/rollouts.jsonl").open("a") as file:
         file.write('{"question_id": "q4", "te')
     Path("fuse").unlink()
-    plain.main("eval", "--output", "run", "--resume", "true")
+    plain.main("eval", "--output", "run", "--resume", "--reader", "fused.py:reader")
     assert records("run") == records("whole")
 
 
@@ -162,7 +164,8 @@ def test_a_used_folder_and_a_changed_resume_are_refused_and_nothing_is_touched(q
     refused("already used", resume=False)
     refused("temperature was 0.6 and is now 0.9", temperature=0.9)
     refused("it was a `ttrl eval` run", ttrl.train)
-    refused("already used", output="data")
+    refused("already used", output="data", resume=False)
+    refused("no run to resume", output="mistyped")
     save_noise(Path("data/3.png"), seed=99)
     refused("the data's images changed")
     write_lines(quick["data"], [row | {"question": "Which?"} for row in read_lines(quick["data"])])
@@ -172,17 +175,17 @@ def test_a_used_folder_and_a_changed_resume_are_refused_and_nothing_is_touched(q
 
 def test_two_runs_cannot_share_a_folder(training, quick):
     Path("fuse").write_text(f"reader 1 {signal.SIGSTOP.value}")
-    settings = quick | {"reader": "fused.py:reader", "output": "run", "resume": True, "limit": 2}
+    settings = quick | {"reader": "fused.py:reader", "output": "run", "limit": 2}
     first = subprocess.Popen(plain.command("eval", *plain.flags(settings)))
     try:
         assert os.WIFSTOPPED(os.waitpid(first.pid, os.WUNTRACED)[1])
         Path("fuse").unlink()
         with pytest.raises(ttrl.UserError, match="Another run is using"):
-            ttrl.evaluate(**settings)
+            ttrl.evaluate(**settings, resume=True)
     finally:
         first.kill()
         first.wait()
-    assert ttrl.evaluate(**settings)["questions"] == 2
+    assert ttrl.evaluate(**settings, resume=True)["questions"] == 2
 
 
 def test_online_tracking_without_a_key_is_refused_rather_than_prompted(quick, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import plain
 import pytest
 from conftest import COLOURS
 from hypothesis import given
@@ -18,10 +19,9 @@ from ttrl.rewards import functions
 from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.vote import vote
 from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.sampler import Sampler
 from ttrl.rollouts.types import Reply, Rollout
 from ttrl.training import guard
-from ttrl.training.groups import GroupSampler, Visit, has_signal
+from ttrl.training.groups import GroupSampler, Visit
 
 QUESTION = Question("q", "What colour?", (), tuple(COLOURS), "choice")
 QUESTIONS = [replace(QUESTION, id=str(number)) for number in range(20)]
@@ -41,6 +41,12 @@ def test_blanks_never_win_and_come_last():
 
 def test_a_tie_goes_to_the_most_confident_rollout():
     assert vote(pool_of("A", "A", logprob=-1) + pool_of("B", logprob=-5) + pool_of("B", logprob=-0.5)).winner == "B"
+
+
+@given(POOLS, st.lists(st.sampled_from("ABC")))
+def test_forced_answers_never_overturn_written_ones(pool, forced):
+    repaired = pool_of(*forced, repaired=True)
+    assert vote(pool + repaired).winner == (vote(pool).winner or vote(repaired).winner)
 
 
 def test_equal_answers_share_a_vote():
@@ -63,20 +69,17 @@ def test_frequency_ranks_the_minorities_and_the_gate_skips_weak_majorities():
 
 
 def sampler(script):
-    return Sampler(ScriptedEngine(script))
+    return plain.policy(ScriptedEngine(script))
 
 
 def test_rotation_votes_on_the_option_and_not_on_its_letter():
     def group(script):
-        return GroupSampler(sampler(script), Pool(4, rotate=True), 4, functions.majority).sample([Visit(QUESTION, 0)])[
-            0
-        ]
+        return GroupSampler(sampler(script), Pool(4, rotate=True), 4, functions.majority).sample([Visit(QUESTION, 0)])
 
-    knows = group(lambda request: shown_letter(request, "blue"))
-    assert (
-        len({rollout.text for rollout in knows}) == 4 and {r.answer for r in knows} == {"C"} and not has_signal(knows)
-    )
-    assert vote(group(lambda request: "A")).agreement == 0.25
+    (knows,) = group(lambda request: shown_letter(request, "blue"))
+    assert len({r.text for r in knows.entries}) == 4 and {r.answer for r in knows.entries} == {"C"}
+    assert not knows.has_signal
+    assert vote(group(lambda request: "A")[0].entries).agreement == 0.25
 
 
 def test_only_the_letter_is_trained_on_where_a_direct_reply_opens_with_it():
@@ -84,25 +87,29 @@ def test_only_the_letter_is_trained_on_where_a_direct_reply_opens_with_it():
     replies = (Reply(" ".join(words[at] for at in ids), ids) for ids in [(0, 1), (2, 3), (4, 0), (1, 1)])
     engine = ScriptedEngine(lambda _: next(replies))
     engine.prompter.tokenizer = SimpleNamespace(decode=lambda ids: words[ids[0]])
-    groups = GroupSampler(Sampler(engine), Pool(4), 4, functions.majority, answer_token_only=True)
+    groups = GroupSampler(plain.policy(engine), Pool(4), 4, functions.majority)
     (group,) = groups.sample([Visit(replace(QUESTION, choices=("blue", "green", "red")), 0)])
-    assert [(r.answer, len(r.token_ids)) for r in group] == [("B", 1), ("C", 2), ("B", 2), (None, 2)]
+    assert [(r.answer, len(ids)) for r, ids in zip(group.entries, group.trained_ids, strict=True)] == [
+        ("B", 1),
+        ("C", 2),
+        ("B", 2),
+        (None, 2),
+    ]
 
 
 def test_the_frozen_model_outvotes_the_policy():
     replies = iter("AAAB")
     groups = GroupSampler(sampler(lambda _: next(replies)), Pool(4), 4, functions.majority, sampler(lambda _: "B"))
-    assert [rollout.reward for rollout in groups.sample([Visit(QUESTION, 0)])[0]] == [0, 0, 0, 1, *[None] * 4]
+    assert [rollout.reward for rollout in groups.sample([Visit(QUESTION, 0)])[0].entries] == [0, 0, 0, 1, *[None] * 4]
 
 
 def balanced_winner(questions, *epochs):
     favourites = Favourites(questions)
     for answers in epochs:
         for question, answer in zip(questions, answers, strict=True):
-            favourites.observe(question, pool_of(answer))
+            favourites.observe(question, {answer: 1.0})
     pool = pool_of(*"AAAABB")
-    favourites.weigh(questions[0], pool)
-    return vote(pool).winner
+    return vote(pool, favourites.weights(questions[0], "AAAABB")).winner
 
 
 def test_a_favourite_is_discounted_but_a_class_that_really_is_commonest_is_not():
@@ -155,5 +162,7 @@ def test_nothing_that_samples_rewards_or_trains_can_name_the_answer_key():
         for file in Path(ttrl.__file__).parent.joinpath(package).glob("*.py"):
             for node in ast.walk(ast.parse(file.read_text())):
                 if isinstance(node, ast.ImportFrom):
-                    assert not node.module.startswith(("ttrl.eval", "ttrl.data.scoring", "ttrl.data.load")), file
+                    assert not node.module.startswith(
+                        ("ttrl.eval", "ttrl.report", "ttrl.data.scoring", "ttrl.data.load")
+                    ), file
                     assert not {name.name for name in node.names} & {"Gold", "AnswerKey", "QuestionSet"}, file

@@ -1,5 +1,6 @@
 """Layer paths: their notation, and the label-free screen."""
 
+import plain
 import pytest
 from conftest import COLOURS
 from hypothesis import given
@@ -10,7 +11,6 @@ from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.rollouts import screen
 from ttrl.rollouts.paths import STANDARD, LayerPath, paper_paths, parse_paths
-from ttrl.rollouts.sampler import Sampler
 
 QUESTIONS = [Question(str(number), "What colour?", (), tuple(COLOURS), "choice") for number in range(16)]
 
@@ -42,7 +42,7 @@ def test_the_screen_keeps_paths_that_mostly_but_not_always_agree():
         return "A" if request.path.repeats == 2 else "the the the"
 
     engine = ScriptedEngine(script)
-    kept, trials = screen.screen(Sampler(engine), QUESTIONS, screen.candidates(30, "prompt", "all"), wanted=3)
+    kept, trials = screen.screen(plain.policy(engine), QUESTIONS, screen.candidates(30, "prompt", "all"), wanted=3)
     assert list(map(str, kept)) == ["standard", "3:5x2", "8:10x2@0.5", "10:12x2"]
     rows = {row["path"]: row for row in (trial.to_row() for trial in trials)}
     assert [rows[name]["verdict"] for name in ("1:3x2", "1:3x4", "4:6x2")] == [
@@ -55,4 +55,14 @@ def test_the_screen_keeps_paths_that_mostly_but_not_always_agree():
 
 def test_where_no_path_passes_the_pool_is_the_standard_path():
     engine = ScriptedEngine(lambda request: "B" if request.path == STANDARD else "")
-    assert screen.screen(Sampler(engine), QUESTIONS, screen.candidates(12, "prompt", "all"), 5)[0] == [STANDARD]
+    assert screen.screen(plain.policy(engine), QUESTIONS, screen.candidates(12, "prompt", "all"), 5)[0] == [STANDARD]
+
+
+def test_a_path_that_always_says_a_is_dropped_even_where_the_standard_path_mostly_does():
+    def script(request):
+        knows = "A" if int(request.question_id) < 13 else "BCD"[int(request.question_id) % 3]
+        return knows if str(request.path) in ("standard", "2:4x2") else "A"
+
+    kept, trials = screen.screen(plain.policy(ScriptedEngine(script)), QUESTIONS, paper_paths()[1:], wanted=5)
+    assert list(map(str, kept)) == ["standard", "2:4x2"]
+    assert trials[0].verdict == "dropped: does not follow the question"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttrl.eval.statistics import diversity, guessing_at_k, paired, pass_at_k, vote_is_settled, wilson
+from ttrl.statistics import diversity, guessing_at_k, paired, pass_at_k, vote_is_settled, wilson
 
 
 def test_wilson_gives_the_exams_v_papers_interval():

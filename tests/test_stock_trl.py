@@ -14,12 +14,11 @@ from ttrl.models.adapters import add_adapter
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.sampler import Sampler
 from ttrl.rollouts.types import Sampling
 from ttrl.rollouts.wording import Wording
 from ttrl.training import recipe, scoring
 from ttrl.training.groups import GroupSampler, Visit
-from ttrl.training.trainer import LabelFreeTrainer
+from ttrl.training.sampled import SampledTrainer
 
 GROUP = 4
 
@@ -60,13 +59,13 @@ def policy_logprobs(trainer, batch):
 def test_logprobs_loss_and_gradients_equal_stock_trl(checkpoint, tmp_path, family, checkpointing):
     model = with_new_adapter(checkpoint(family))
     questions = plain.mixed_questions(model, tmp_path)[1:]  # the first two differ in their image alone
-    sampler = Sampler(TransformersEngine(model), Wording(max_new_tokens=4))
+    sampler = plain.policy(TransformersEngine(model), Wording(max_new_tokens=4))
     pool = Pool(GROUP, [STANDARD, LayerPath(2, 4, 2)], Sampling(2.0), rotate=True)
     groups = GroupSampler(sampler, pool, GROUP, lambda question, rollouts: [1.0, 0.0, 0.0, 0.5])
     batch_size = {"per_device_train_batch_size": GROUP * len(questions), "use_cpu": True}
-    arguments = recipe.build_arguments(batch_size, tmp_path, GROUP, 0.6, 0, wandb=False)
+    arguments = recipe.build_arguments(recipe.Recipe(groups.reward, GROUP, grpo=batch_size), tmp_path)
     rollouts = []
-    ours = LabelFreeTrainer(model, arguments, groups, [Visit(q, 0) for q in questions], rollouts.extend, checkpointing)
+    ours = SampledTrainer(groups, model, arguments, [Visit(q, 0) for q in questions], rollouts.extend, checkpointing)
     move_adapter(ours.model.train())
     batch = ours._generate_and_score_completions([row for row in ours.train_dataset for _ in range(GROUP)])
 

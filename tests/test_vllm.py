@@ -22,7 +22,6 @@ from ttrl.models.adapters import add_adapter, save_adapter
 from ttrl.rewards.judges import Chain, Critic, Prm
 from ttrl.rollouts import vllm
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.sampler import Sampler
 from ttrl.rollouts.types import GREEDY, Variant
 from ttrl.rollouts.wording import Wording
 
@@ -44,7 +43,7 @@ def remote(local):
 
 def greedy(engine, wording):
     questions = load_questions(DataConfig(limit=2)).questions
-    return [pool[0] for pool in Sampler(engine, wording).sample(questions, [[Variant(sampling=GREEDY)]] * 2)]
+    return [pool[0] for pool in plain.policy(engine, wording).sample(questions, [[Variant(sampling=GREEDY)]] * 2)]
 
 
 def assert_alike(ours, theirs):
@@ -140,7 +139,7 @@ def test_retries_are_bounded_and_a_dead_server_leaves_a_resumable_run(quick, mon
         threading.Thread(target=server.serve_forever, daemon=True).start()
         settings = quick | {"engine": "vllm", "vllm_url": f"http://127.0.0.1:{server.server_port}", "output": "run"}
         settings |= {"n": 1, "batch_size": 1, "limit": 4, "repair": "none"}
-        with pytest.raises(ttrl.UserError, match="(?s)failed on /v1/chat/completions.*--resume true"):
+        with pytest.raises(ttrl.UserError, match="(?s)failed on /v1/chat/completions.*--resume"):
             ttrl.evaluate(**settings)
         assert server.calls == 4 + 3
         server.statuses = iter([200, 200])

@@ -1,8 +1,19 @@
 """Test-time reinforcement learning for vision-language models."""
 
 from ttrl.answers import extract_answer
-from ttrl.commands.api import evaluate, train
+from ttrl.commands.api import evaluate, predict, reuse, train
 from ttrl.config import EvalConfig, TrainConfig
 from ttrl.errors import UserError
+from ttrl.predictions import Prediction
 
-__all__ = ["EvalConfig", "TrainConfig", "UserError", "evaluate", "extract_answer", "train"]
+__all__ = [
+    "EvalConfig",
+    "Prediction",
+    "TrainConfig",
+    "UserError",
+    "evaluate",
+    "extract_answer",
+    "predict",
+    "reuse",
+    "train",
+]

@@ -1,4 +1,7 @@
-"""Every setting of the commands. A flag, a YAML key and a Python argument have the same name."""
+"""Every setting of the commands. A flag, a YAML key and a Python argument have the same name.
+
+None means that ttrl derives the value. A docstring's first line heads its group of flags in --help.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -6,42 +9,23 @@ from typing import Any, Literal
 from ttrl.data.settings import DataConfig
 from ttrl.rollouts.paths import Reuse, Tokens
 
-Repair = Literal["every", "all-unreadable", "none"]
-
 
 @dataclass
-class RunConfig(DataConfig):
-    """What training and evaluation share.
+class ModelConfig:
+    """The model.
 
     Args:
-        model: A Hub id or a folder.
+        model: A Hub id or a folder. An adapter brings its own.
         adapter: A LoRA adapter to start from: its folder, its run folder or a Hub id.
         dtype: auto is bfloat16 where the hardware has it, else float32.
         quantize: Load the decoder in 4 bits (QLoRA).
-        max_pixels: The pixel budget of one image. Default: 262144 for SmolVLM, else 1003520.
+        max_pixels: The pixel budget of one image. Default: 262144 for SmolVLM, 2408448 for InternVL, else 1003520.
         max_prompt_tokens: A longer prompt is refused.
         thinking: Let a model that has a thinking mode use it.
         engine: transformers, vllm, or your own module:factory.
         vllm_url: A running vLLM server. Default: start one on loopback.
         vllm_args: More flags for the server that is started.
-        rollouts: Where a pool's variety comes from: sampling alone, or reused layers too.
-        n: Rollouts for each question. Default: 6 in training, 9 in evaluation.
-        paths: Layer paths for arch: auto, paper, or a list such as 6:8x2,9:11x4@0.5.
-        reuse: Repeat the window over the prompt only, or at every generated token too.
-        tokens: Which tokens the extra passes change.
-        rotate: Vary the option order across the pool. Default: true in training, false in evaluation.
-        temperature: 0 is greedy.
-        top_k: Sample among this many tokens; 0 is all.
-        top_p: Sample within this much probability.
-        reasoning: Ask for steps before the answer. Default: for maths benchmarks and reasoning methods.
-        max_new_tokens: Default: 32 for choices, 256 for open questions, 1024 with reasoning.
-        reader: Your own answer reader, as module:function.
-        seed: Seeds the split, the sampling and the adapter.
-        output: The run folder. Default: a new one under runs/.
-        resume: Finish the run in --output.
-        wandb: offline keeps the log in the run folder. Default: WANDB_MODE, else offline.
-        batch_size: Questions scored between two saves, on each process. Default: 8 on a CPU, else 64.
-        threads: CPU threads for each process.
+        cache_gb: Disk space for image encodings, which later runs reuse. 0 turns that off.
     """
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -54,6 +38,34 @@ class RunConfig(DataConfig):
     engine: str = "transformers"
     vllm_url: str | None = None
     vllm_args: str = ""
+    cache_gb: float = 5.0
+
+
+@dataclass
+class PoolConfig:
+    """Asking and voting.
+
+    Args:
+        ask: letters shows a list; names ranks each option's text as the reply; auto takes names where the questions
+            share one list. Default: auto, but letters in eval.
+        consult: What a vote draws on besides its own pool: auto, none, or some of names,blank,neighbours.
+            Default: auto, but none for letters in eval.
+        rollouts: Where a pool's variety comes from: sampling alone, or reused layers too.
+        n: Rollouts for each question; also -n, for torchrun. Default: 6 in training, else 9.
+        paths: Layer paths for arch: auto, paper, or a list such as 6:8x2,9:11x4@0.5.
+        reuse: Repeat the window over the prompt only, or at every generated token too.
+        tokens: Which tokens the extra passes change.
+        rotate: Vary the option order across the pool. Default: true, but false in eval.
+        temperature: 0 is greedy.
+        top_k: Sample among this many tokens; 0 is all.
+        top_p: Sample within this much probability.
+        reasoning: Ask for steps before the answer. Default: for maths benchmarks and reasoning methods.
+        max_new_tokens: Default: 32 for choices, 256 for open questions, 1024 with reasoning.
+        reader: Your own answer reader, as module:function.
+    """
+
+    ask: Literal["auto", "letters", "names"] | None = None
+    consult: str | list[str] | None = None
     rollouts: Literal["temperature", "arch"] = "temperature"
     n: int | None = None
     paths: str | list[str] = "auto"
@@ -66,6 +78,21 @@ class RunConfig(DataConfig):
     reasoning: bool | None = None
     max_new_tokens: int | None = None
     reader: str | None = None
+
+
+@dataclass
+class RunConfig(PoolConfig, ModelConfig, DataConfig):
+    """The run.
+
+    Args:
+        seed: Seeds the sampling and the adapter.
+        output: The run folder. Default: a new one under runs/.
+        resume: Finish the run in --output.
+        wandb: offline keeps the log in the run folder. Default: WANDB_MODE, else offline.
+        batch_size: Questions scored between two saves, on each process. Default: 8 on a CPU, else 64.
+        threads: CPU threads for each process.
+    """
+
     seed: int = 0
     output: str | None = None
     resume: bool = False
@@ -76,50 +103,62 @@ class RunConfig(DataConfig):
 
 @dataclass
 class TrainConfig(RunConfig):
-    """Train a LoRA adapter on unlabelled questions, and report what changed on held-out ones.
+    """Training.
 
     Args:
-        adapt: Questions to train on. The rest are held out.
-        epochs: Passes over them.
+        adapt: Questions to train on. The rest are held out. Default: half, from 20 to 256; 20 if sampled.
+        split_seed: Picks them.
+        score_on: Another file or folder to score on, in place of held-out questions.
+        epochs: Passes over them. Default: 2, or 3 if sampled; times the number of processes.
+        gradient: exact is GRPO's expected gradient, for closed sets of answers. auto takes it wherever it can,
+            except in the papers' recipe (--ask letters --consult none).
+        learning_rate: Default: 1e-4, falling to 0, for the exact gradient on a model up to 1,024 wide. Else the
+            paper's 1e-5.
+        revote: Hold the wide vote anew in each epoch, with the adapter as it is then.
         reward: majority, frequency, gated, frozen, certainty; the controls random, format, gold; or module:function.
         votes: Rollouts that vote. The first n are trained on. Default: n.
         min_agreement: The gated reward skips a question unless more than this share of the votes agree.
         preflight: Look at the first pools, and stop if training cannot work.
         guard: Stop when the model starts to collapse, and keep the last healthy adapter.
-        check_every: Steps between two checks by the guard, and two checkpoints.
+        check_every: Steps between two checks by the guard, and two checkpoints. Default: 20, or a quarter of the run.
         balance: Discount a favourite answer on questions whose options do not rotate. Default: as rotate.
-        base_vote: Also score the base model's majority vote on the held-out questions.
+        base_vote: Also score the untrained model's vote on the held-out questions.
         lora_rank: The adapter's rank.
         lora_alpha: Its scale.
-        lora_dropout: Its dropout.
-        grpo: Fields of TRL's GRPOConfig.
+        lora_dropout: Its dropout. Default: 0, or 0.05 if sampled.
+        grpo: Fields of TRL's GRPOConfig, as in --grpo.beta 0.04.
     """
 
-    adapt: int = 20
-    epochs: int = 3
+    adapt: int | None = None
+    split_seed: int = 0
+    score_on: str | None = None
+    epochs: int | None = None
+    gradient: Literal["auto", "exact", "sampled"] = "auto"
+    learning_rate: float | None = None
+    revote: bool = True
     reward: str = "majority"
     votes: int | None = None
     min_agreement: float = 0.5
     preflight: bool = True
     guard: bool = True
-    check_every: int = 20
+    check_every: int | None = None
     balance: bool | None = None
     base_vote: bool = True
     lora_rank: int = 32
     lora_alpha: int = 64
-    lora_dropout: float = 0.05
+    lora_dropout: float | None = None
     grpo: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class SelectionConfig:
-    """How an answer is chosen from a pool.
+    """Choosing an answer from a pool.
 
     Args:
         selector: majority, confidence, critic, prm, or your own module:function.
         k: Select among the first k rollouts, and report pass@1 to pass@k. Default: the whole pool.
         skip_agreement: The critic and the PRM leave a majority of at least this share alone. Above 1, none.
-        repair: Force a letter from every unreadable reply, only where all are unreadable, or never.
+        repair: Force an answer from every unreadable reply, only where all are unreadable, or never.
         prm: The process reward model: a Hub id, a folder, or your own scorer as module:function.
         prm_url: A vLLM server that holds the PRM.
         prm_mode: Score a whole chain at once, or average its steps.
@@ -131,7 +170,7 @@ class SelectionConfig:
     selector: str = "majority"
     k: int | None = None
     skip_agreement: float = 0.625
-    repair: Repair = "every"
+    repair: Literal["every", "all-unreadable", "none"] = "every"
     prm: str = "ob11/Qwen-VL-PRM-7B"
     prm_url: str | None = None
     prm_mode: Literal["one-shot", "per-step"] = "one-shot"
@@ -142,14 +181,14 @@ class SelectionConfig:
 
 @dataclass
 class EvalConfig(SelectionConfig, RunConfig):
-    """Evaluate a model or an adapter with test-time scaling.
+    """The method.
 
     Args:
         method: sc, zero-shot, cot, describe, prm-bas, beam, or your own module:function.
         early_stop: Stop sampling a question once its vote is settled (sc only).
         descriptions: Descriptions of the image. Default: 4 for describe, 2 for prm-bas.
         description_tokens: The token limit of a description.
-        chains: Chains for each description (describe).
+        chains: Chains for each description (describe). Default: 4, or as many as make up --n.
         beam_width: The first width, B0 (prm-bas).
         beam_branches: Continuations of each beam, B.
         beam_spread: The width halves when scores spread by more than this, tau.
@@ -161,9 +200,34 @@ class EvalConfig(SelectionConfig, RunConfig):
     early_stop: bool = False
     descriptions: int | None = None
     description_tokens: int = 1024
-    chains: int = 4
+    chains: int | None = None
     beam_width: int = 4
     beam_branches: int = 2
     beam_spread: float = 0.05
     beam_depth: int = 6
     step_tokens: int = 256
+
+
+@dataclass
+class RescoreConfig(SelectionConfig):
+    """Rescoring. Settings that are not given stay the run's.
+
+    Args:
+        answers: A file of ids and right answers, such as the one that the report saves.
+        reader: Your own answer reader, as module:function.
+        engine: The engine for the critic, if the run used one of your own.
+        vllm_url: The server for the critic, if the run used vLLM.
+        vllm_args: More flags for a server that is started for it.
+        data: Where the run's data lies now, for a judge that needs the images.
+        wandb: Default: WANDB_MODE, else offline, or off if the run's was.
+        output: The new run folder. Default: beside the original.
+    """
+
+    answers: str | None = None
+    reader: str | None = None
+    engine: str | None = None
+    vllm_url: str | None = None
+    vllm_args: str | None = None
+    data: str | None = None
+    wandb: Literal["offline", "online", "off"] | None = None
+    output: str | None = None

@@ -6,10 +6,10 @@ Value = TypeVar("Value")
 
 
 class Lru(Generic[Value]):
-    """A cache bounded by the total weight of its values. The newest value always stays."""
+    """A cache bounded by the total weight of its values. The newest `at_least` always stay."""
 
-    def __init__(self, capacity: int, weigh: Callable[[Value], int] = lambda _: 1) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, weigh: Callable[[Value], int] = lambda _: 1, at_least: int = 1) -> None:
+        self.capacity, self._at_least = capacity, at_least
         self.weight = 0
         self.values: OrderedDict[Hashable, Value] = OrderedDict()
         self._weigh = weigh
@@ -25,5 +25,5 @@ class Lru(Generic[Value]):
             self.weight -= self._weigh(self.values.pop(key))
         self.values[key] = value
         self.weight += self._weigh(value)
-        while self.weight > self.capacity and len(self.values) > 1:
+        while self.weight > self.capacity and len(self.values) > self._at_least:
             self.weight -= self._weigh(self.values.popitem(last=False)[1])

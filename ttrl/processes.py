@@ -1,5 +1,6 @@
 """The processes of a run, as accelerate or torchrun started them. With one process, all of this is trivial."""
 
+import datetime
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,12 +10,29 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
+from ttrl.errors import NotFinite, UserError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+# The others wait while the main process starts a server or writes a report. NCCL would give up after 10 minutes.
+PATIENCE = datetime.timedelta(hours=6)
+
+
 def world() -> Any:
-    return PartialState(cpu=not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true")
+    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    return PartialState(cpu=on_cpu, timeout=PATIENCE)
+
+
+def _attempt(work: Callable[[], Result]) -> Result | UserError:
+    """An error that a user can mend must reach every process, or the others would wait for this one."""
+    try:
+        return work()
+    except UserError as error:
+        if world().num_processes == 1:
+            raise
+        return error if isinstance(error, NotFinite) else UserError(str(error))  # one that can be pickled
 
 
 def use_threads(threads: int | None) -> None:
@@ -31,8 +49,18 @@ def use_threads(threads: int | None) -> None:
 
 def from_main(make: Callable[[], Result]) -> Result:
     """Call `make` on the main process only, and give every process its result."""
-    state = world()
-    return broadcast_object_list([make() if state.is_main_process else None])[0]
+    (result,) = broadcast_object_list([_attempt(make) if world().is_main_process else None])
+    if isinstance(result, UserError):
+        raise result
+    return result
+
+
+def everywhere(make: Callable[[], Result]) -> Result:
+    """Call `make` on each process. If it fails on one, it fails on all."""
+    result = _attempt(make)
+    for error in gather([result] if isinstance(result, UserError) else []):
+        raise error
+    return result  # type: ignore[return-value]
 
 
 def gather(items: Sequence[Item]) -> list[Item]:
@@ -45,4 +73,4 @@ def spread(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[I
     """Share `items` out, and give every process all the results, in order."""
     rank, count = world().process_index, world().num_processes
     share = items[rank * len(items) // count : (rank + 1) * len(items) // count]
-    return gather(work(share) if share else [])
+    return gather(everywhere(lambda: work(share) if share else []))

@@ -1,22 +1,77 @@
 """The commands as Python calls. They import torch only when called."""
 
-from dataclasses import asdict
-from typing import Any
+import contextlib
+import os
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, cast
 
 from ttrl.config import EvalConfig, TrainConfig
+from ttrl.data.settings import IN_MEMORY
+from ttrl.errors import UserError
+from ttrl.predictions import Prediction
+from ttrl.rollouts.paths import Reuse, Tokens, parse_paths
+
+if TYPE_CHECKING:
+    from ttrl.commands.parsing import Given
+    from ttrl.commands.session import InMemory
 
 
-def train(config: TrainConfig | None = None, **settings: Any) -> dict[str, Any]:
-    """`ttrl train`. Keyword arguments override `config`. Returns summary.json, with the run folder under "output"."""
-    from ttrl.commands.parsing import from_mapping
+def train(config: TrainConfig | str | os.PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
+    """`ttrl train`. Returns summary.json, with the run folder under "output".
+
+    Keyword arguments override `config`, which may be a YAML file. `data` may also be a Dataset or a list of dicts,
+    paths or PIL images, and `model` a loaded model, with its `processor`. That model has the adapter afterwards.
+    """
     from ttrl.commands.train import run_training
 
-    return run_training(from_mapping(TrainConfig, (asdict(config) if config else {}) | settings))
+    return run_training(*_split(TrainConfig, config, settings))
 
 
-def evaluate(config: EvalConfig | None = None, **settings: Any) -> dict[str, Any]:
-    """`ttrl eval`. Keyword arguments override `config`. Returns summary.json, with the run folder under "output"."""
+def evaluate(config: EvalConfig | str | os.PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
+    """`ttrl eval`. It takes what `train` takes, leaves a loaded model as it was, and returns summary.json."""
     from ttrl.commands.evaluate import run_evaluation
-    from ttrl.commands.parsing import from_mapping
 
-    return run_evaluation(from_mapping(EvalConfig, (asdict(config) if config else {}) | settings))
+    given, held = _split(EvalConfig, config, settings)
+    return run_evaluation(given, "eval", held)[1]
+
+
+def predict(config: EvalConfig | str | os.PathLike[str] | None = None, **settings: Any) -> list[Prediction]:
+    """`ttrl predict`. It takes what `evaluate` takes, and makes a run folder only if given `output`."""
+    from ttrl.commands.evaluate import run_evaluation
+
+    given, held = _split(EvalConfig, config, settings)
+    return run_evaluation(given, "predict", held, needs_folder=bool(given.values.get("output")))[0]
+
+
+def reuse(
+    model: Any, path: str, reuse: Reuse = "prompt", tokens: Tokens = "all"
+) -> contextlib.AbstractContextManager[None]:
+    """Inside the `with`, the model's own `forward` and `generate` take the layer path, such as "6:8x2"."""
+    from ttrl.rollouts.reuse import reusing
+
+    paths = parse_paths(path, reuse, tokens)
+    if len(paths) > 2 or reuse not in cast(Any, Reuse).__args__ or tokens not in cast(Any, Tokens).__args__:
+        raise UserError("reuse takes one path, such as 6:8x2; and reuse= and tokens= take what their flags take.")
+    return reusing(model, paths[-1])
+
+
+def _split(kind: type, config: Any, settings: dict[str, Any]) -> "tuple[Given[Any], InMemory]":
+    """Settings, and the objects that no file could hold."""
+    from ttrl.commands.parsing import from_mapping, merged, with_files
+    from ttrl.commands.session import InMemory
+    from ttrl.models.held import Held
+
+    files = [os.fspath(config)] if isinstance(config, str | os.PathLike) else []
+    if config is not None and not files:
+        ours, plain = {one.name for one in fields(kind)}, vars(type(config)())
+        changed = {name: value for name, value in vars(config).items() if name in ours and value != plain[name]}
+        settings = merged(changed, settings)
+    data, model, processor = settings.get("data"), settings.get("model"), settings.pop("processor", None)
+    if data is None or isinstance(data, str | os.PathLike):
+        data = None
+    else:
+        settings["data"] = IN_MEMORY
+    held = None if model is None or isinstance(model, str | os.PathLike) else Held(model, processor)
+    if held:
+        settings["model"] = held.name or IN_MEMORY
+    return with_files(from_mapping(kind, settings), files), InMemory(data, held, processor)

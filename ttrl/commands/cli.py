@@ -1,122 +1,159 @@
-"""The `ttrl` command. Each subcommand imports what it needs, so that `ttrl data` loads no model library."""
+"""The `ttrl` command. Each subcommand imports what it needs, so that --help and `ttrl data` load no model library."""
 
 import argparse
+import importlib.metadata
 import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from ttrl.commands.parsing import from_arguments
-from ttrl.commands.resolve import check_ranges
-from ttrl.config import EvalConfig, TrainConfig
+from ttrl.commands.helptext import USAGE, help_text
+from ttrl.config import EvalConfig, RescoreConfig, TrainConfig
 from ttrl.data.settings import DataConfig
-from ttrl.errors import UserError
-from ttrl.runs.folder import STATE, read_state
+from ttrl.errors import UserError, printable
 
-Run = TypeVar("Run", TrainConfig, EvalConfig)
-
-USAGE = """usage: ttrl COMMAND [--help]
-
-  train     train a LoRA adapter on unlabelled questions
-  eval      evaluate a model or an adapter with test-time scaling
-  rescore   apply another selector, k or answer reader to a finished evaluation
-  compare   set runs side by side on the questions that they share
-  data      print the questions as they are read"""
+_SETTINGS = {
+    "train": TrainConfig,
+    "eval": EvalConfig,
+    "predict": EvalConfig,
+    "rescore": RescoreConfig,
+    "data": DataConfig,
+}
 
 
-def _run_config(kind: type[Run], command: str, arguments: Sequence[str]) -> Run:
-    config = from_arguments(kind, command, arguments)
-    if config.resume and config.output and Path(config.output, STATE).exists():
-        stored = read_state(Path(config.output))["identity"]
-        if stored["command"] == command:  # the run's own settings need not be typed again
-            config = from_arguments(kind, command, arguments, stored["settings"])
-    _quieten_libraries()
-    return config
+def _given(command: str, arguments: Sequence[str]) -> Any:
+    from ttrl.commands.parsing import from_arguments
 
-
-def _quieten_libraries() -> None:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("transformers.trainer_utils").setLevel(logging.ERROR)  # a notice about token ids that we set
+    return from_arguments(_SETTINGS[command], arguments)
 
 
 def _train(arguments: Sequence[str]) -> None:
-    config = _run_config(TrainConfig, "train", arguments)
+    given = _given("train", arguments)
     from ttrl.commands.train import run_training
 
-    run_training(config)
+    if run_training(given)["training"]["failed"]:
+        sys.exit(1)
 
 
-def _evaluate(arguments: Sequence[str]) -> None:
-    config = _run_config(EvalConfig, "eval", arguments)
+def _evaluate(arguments: Sequence[str], command: Any = "eval") -> None:
+    given = _given(command, arguments)
     from ttrl.commands.evaluate import run_evaluation
 
-    run_evaluation(config)
+    run_evaluation(given, command)
 
 
 def _rescore(arguments: Sequence[str]) -> None:
-    from ttrl.commands.rescore import rescore_command
+    if not arguments or arguments[0].startswith("-"):
+        raise UserError("Name the run first: ttrl rescore RUN --answers answers.csv")
+    given = _given("rescore", arguments[1:])
+    from ttrl.commands.rescore import rescore
 
-    _quieten_libraries()
-    rescore_command(arguments)
+    rescore(Path(arguments[0]), given)
+
+
+def _parser(command: str, example: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"ttrl {command}", usage=f"ttrl {command} {example}", allow_abbrev=False)
+
+
+def _export(arguments: Sequence[str]) -> None:
+    parser = _parser("export", "runs/birds --output birds-model")
+    parser.add_argument("run", metavar="RUN", help="a training run, or an adapter")
+    parser.add_argument("--output", type=Path, required=True, help="a new folder for the merged model")
+    parser.add_argument("--model", help="the base model, if it has moved")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as it was trained")
+    options = parser.parse_args(arguments)
+    from ttrl.commands.export import export
+
+    export(options.run, options.output.expanduser(), options.model, options.dtype)
 
 
 def _compare(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="ttrl compare", description="Set runs side by side.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser = _parser("compare", "runs/a runs/b --output tables")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or a sweep's folder")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--output", type=Path, help="write the table as Markdown, CSV and LaTeX, and figures, here")
     options = parser.parse_args(arguments)
-    if len(options.runs) < 2:
-        raise UserError("Name at least two runs.")
-    from ttrl.eval.compare import compare
-    from ttrl.report.terminal import print_comparison
-    from ttrl.runs.records import read_records
+    from ttrl.commands.compare import run_comparison
 
-    result = compare([read_records(path) for path in options.runs])
-    if options.json:
-        print(json.dumps(result, indent=2))
-    else:
-        print_comparison(result)
+    run_comparison(options.runs, options.output, options.json)
+
+
+def _sweep(arguments: Sequence[str]) -> None:
+    parser = _parser("sweep", "sweep.yaml --output runs/sweep [flags for every run]")
+    parser.add_argument("file", metavar="FILE", help="YAML with command, base and grid")
+    parser.add_argument("--output", type=Path, required=True, help="its folder; give it again to go on")
+    options, flags = parser.parse_known_args(arguments)
+    from ttrl.commands.sweep import run_sweep
+
+    if run_sweep(options.file, options.output.expanduser(), flags):
+        sys.exit(1)
 
 
 def _data(arguments: Sequence[str]) -> None:
+    from ttrl.commands.checks import check_ranges
     from ttrl.data.load import load_questions
     from ttrl.runs.records import question_row
 
-    data = load_questions(check_ranges(from_arguments(DataConfig, "data", arguments)))
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    data = load_questions(check_ranges(_given("data", arguments).over({})))
+    logging.getLogger("ttrl").info("%s", data.description)
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     for question in data.questions:
         row = question_row(data, question)
         extras = {name: value for name, value in data.strata.get(question.id, {}).items() if name not in row}
         print(json.dumps(row | extras, ensure_ascii=False))
 
 
-COMMANDS = {"train": _train, "eval": _evaluate, "rescore": _rescore, "compare": _compare, "data": _data}
+COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "predict": lambda arguments: _evaluate(arguments, "predict"),
+    "train": _train,
+    "export": _export,
+    "eval": _evaluate,
+    "rescore": _rescore,
+    "sweep": _sweep,
+    "compare": _compare,
+    "data": _data,
+}
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _set_up_output() -> None:
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY"):
+        os.environ.setdefault(name, "1")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it, and it warns of optional kernels
+    logging.getLogger("transformers.trainer_utils").setLevel(logging.ERROR)  # a notice about token ids that we set
+    logger = logging.getLogger("ttrl")
+    logger.handlers = [logging.StreamHandler()]
+    logger.handlers[0].setFormatter(_Printable())
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if "--version" in (command, *rest[:1]):
+        print(f"ttrl {importlib.metadata.version('ttrl')}")
+        return
     if command not in COMMANDS:
         asked = command in ("-h", "--help")
         print(USAGE, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY"):
-        os.environ.setdefault(name, "1")
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it, and it warns of optional kernels
-    logger = logging.getLogger("ttrl")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if command in _SETTINGS and {"-h", "--help"} & set(rest):
+        print(help_text(command, _SETTINGS[command]))
+        sys.exit(0)
+    _set_up_output()
     try:
         COMMANDS[command](rest)
-    except UserError as error:
-        print(f"ttrl: {error}", file=sys.stderr)
-        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # `ttrl data | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except (UserError, OSError) as error:
+        print(f"ttrl: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

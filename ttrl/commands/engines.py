@@ -9,86 +9,117 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ttrl.config import RunConfig
 from ttrl.errors import UserError
 from ttrl.models.adapters import load_adapter, rank_of, save_adapter, use_initial_adapter
-from ttrl.models.load import LoadedModel, load_model
+from ttrl.models.held import Held
+from ttrl.models.load import LoadedModel, load_model, load_prompter, weight_bytes
 from ttrl.models.prompts import Prompter
-from ttrl.plugins import load_plugin
+from ttrl.models.store import Store, cache_folder
+from ttrl.plugins import find_part
 from ttrl.processes import from_main, world
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.types import Engine
+from ttrl.rollouts.types import Engine, Offers, offers_of
 from ttrl.rollouts.vllm import VllmEngine
-from ttrl.rollouts.vllm_server import serve
+from ttrl.rollouts.vllm_server import Server, gpu_share, serve
+from ttrl.runs.trust import secrets_in
+
+ENGINES = {"transformers": TransformersEngine, "vllm": VllmEngine}
 
 
-def load_weights(config: RunConfig, prompter: Prompter) -> LoadedModel:
-    return load_model(config.model, prompter, world().device, config.dtype, config.quantize)
+def _factory(config: RunConfig) -> Any:
+    return find_part(config.engine, "--engine", ENGINES)
 
 
-def remote_factory(
-    stack: contextlib.ExitStack, config: RunConfig, prompter: Prompter, folder: Path, gpu_share: float, rank: int = 0
-) -> Callable[[Path | None], Any]:
-    """Makes engines that hold their own weights, each with an adapter or none."""
-    url = config.vllm_url
-    if config.engine == "vllm" and not url:
-        if from_main(socket.gethostname) != socket.gethostname():
-            raise UserError("On several machines, start a vLLM server that all of them reach, and give --vllm_url.")
-        log = folder / f"vllm-{Path(config.model).name}.log"
-        url = from_main(lambda: stack.enter_context(serve(config, prompter, log, gpu_share, rank)))
-
-    def make(adapter: Path | None) -> Any:
-        if url:
-            engine = stack.enter_context(contextlib.closing(VllmEngine(url, config.model, prompter)))
-        else:
-            engine = load_plugin(config.engine, "--engine", ("transformers", "vllm"))(config, prompter)
-        if adapter:
-            engine.load_adapter(adapter)
-        return engine
-
-    return make
+def offers(config: RunConfig) -> Offers:
+    return offers_of(_factory(config))
 
 
-def open_engine(
-    stack: contextlib.ExitStack,
-    config: RunConfig,
-    prompter: Prompter,
-    adapter: Path | None,
-    folder: Path,
-    gpu_share: float = 0.85,
-) -> Engine:
-    if config.engine != "transformers":
-        return remote_factory(stack, config, prompter, folder, gpu_share, rank_of(adapter) if adapter else 0)(adapter)
-    model = load_weights(config, prompter)
-    if adapter:
-        load_adapter(model, adapter)
-    return TransformersEngine(model)
+def is_local(config: RunConfig) -> bool:
+    return _factory(config) is TransformersEngine
+
+
+def is_served(config: RunConfig) -> bool:
+    return _factory(config) is VllmEngine
+
+
+def prompter_of(config: RunConfig, held: Held | None = None, processor: Any = None) -> Prompter:
+    settings = {name: getattr(config, name) for name in ("max_pixels", "max_prompt_tokens", "thinking")}
+    return held.prompter(**settings) if held else load_prompter(config.model, processor, **settings)
 
 
 @dataclass(frozen=True)
-class Policies:
-    current: Engine
-    initial: Engine  # the model as the run found it
-    publish: Callable[[], None]  # call when the adapter has changed
+class Engines:
+    """Opens what holds weights. All of it is closed, or handed back, with `stack`."""
 
+    stack: contextlib.ExitStack
+    config: RunConfig
+    prompter: Prompter
+    folder: Path
+    held: Held | None = None
 
-def open_policies(
-    stack: contextlib.ExitStack, config: RunConfig, model: LoadedModel, start: Path | None, scratch: Path
-) -> Policies:
-    if config.engine == "transformers":
-        initial_weights = partial(use_initial_adapter, model, start)
-        return Policies(TransformersEngine(model), TransformersEngine(model, initial_weights), lambda: None)
+    def weights(self) -> LoadedModel:
+        config = self.config
+        store = Store(cache_folder(), int(config.cache_gb * 1e9)) if config.cache_gb else None
+        if self.held:
+            return self.stack.enter_context(self.held.borrowed(self.prompter, store))
+        return load_model(config.model, self.prompter, world().device, config.dtype, config.quantize, store)
 
-    make = remote_factory(stack, config, model.prompter, scratch.parent, 0.4, model.module.peft_config["default"].r)
-    current = make(start)
-    if not hasattr(current, "load_adapter"):
-        raise UserError(f"To train, the engine {config.engine} needs a load_adapter(folder) method.")
-    folder = scratch.resolve() / f"served-{world().process_index}"
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    def for_inference(self, adapter: Path | None, beside: Prompter | None = None) -> Engine:
+        """`beside` is another model that will share the card."""
+        if not is_local(self.config):
+            return self._remote(rank_of(adapter) if adapter else 0, beside)(adapter)
+        model = self.weights()
+        if adapter:
+            load_adapter(model, adapter)
+        return TransformersEngine(model)
 
-    def publish() -> None:
-        shutil.rmtree(folder, ignore_errors=True)  # the server may still have the old file mapped
-        save_adapter(model, folder)
-        current.load_adapter(folder)
+    def for_training(self, model: LoadedModel, start: Path | None) -> tuple[Engine, Engine, Callable[[], None]]:
+        """The model as it is trained, the model as the run found it, and what to call when the adapter changes."""
+        if is_local(self.config):
+            initial = TransformersEngine(model, partial(use_initial_adapter, model, start))
+            return TransformersEngine(model), initial, lambda: None
+        make = self._remote(model.module.peft_config["default"].r, self.prompter)
+        current = make(start)
+        if not hasattr(current, "load_adapter"):
+            raise UserError(f"To train, the engine {self.config.engine} needs a load_adapter(folder) method.")
+        served = self.folder.resolve() / "checkpoints" / f"served-{world().process_index}"
+        self.stack.callback(shutil.rmtree, served, ignore_errors=True)
 
-    return Policies(current, make(start), publish)
+        def publish() -> None:
+            shutil.rmtree(served, ignore_errors=True)  # the server may still have the old file mapped
+            save_adapter(model, served)
+            current.load_adapter(served)
+
+        return current, make(start), publish
+
+    def _remote(self, rank: int, beside: Prompter | None) -> Callable[[Path | None], Any]:
+        """Makes engines that hold their own weights, each with an adapter or none."""
+        config = self.config
+        url = (config.vllm_url or self._start_server(rank, beside)) if is_served(config) else None
+
+        def make(adapter: Path | None) -> Any:
+            if url:
+                engine = self.stack.enter_context(contextlib.closing(VllmEngine(url, config.model, self.prompter)))
+            else:
+                engine = _factory(config)(config, self.prompter)
+            if adapter:
+                engine.load_adapter(adapter)
+            return engine
+
+        return make
+
+    def _start_server(self, rank: int, beside: Prompter | None) -> str:
+        config, share = self.config, Server.gpu_share
+        if from_main(socket.gethostname) != socket.gethostname():
+            raise UserError("On several machines, start a vLLM server that all of them reach, and give --vllm_url.")
+        if world().device.type == "cuda" and "parallel" not in config.vllm_args:
+            ours, theirs = (weight_bytes(one, config.dtype) if one else 0 for one in (self.prompter, beside))
+            theirs //= 3 if config.quantize else 1
+            share = gpu_share(ours, torch.cuda.get_device_properties(world().device).total_memory, theirs)
+        flags, hidden = config.vllm_args, tuple(secrets_in(config.vllm_args))
+        server = Server(config.model, config.dtype, config.max_new_tokens or 1024, share, rank, flags, hidden)
+        log = self.folder / f"vllm-{Path(config.model).name}.log"
+        return from_main(lambda: self.stack.enter_context(serve(server, self.prompter, log)))

@@ -1,43 +1,51 @@
-"""The end of every run: the summary, the report, W&B and the table on the screen, all from the run folder."""
+"""The end of every run: the summary, the sheet, the report, W&B and the screen, all from the run folder."""
 
 import json
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 from ttrl.answers.latex import checker
-from ttrl.eval.gains import summarise_training
-from ttrl.eval.imageclef import submission
-from ttrl.eval.metrics import summarise_evaluation
+from ttrl.data.types import Question
+from ttrl.errors import UserError
+from ttrl.journal import ROLLOUTS
+from ttrl.models.prompts import Prompter
 from ttrl.processes import from_main
+from ttrl.report import card, sheet
+from ttrl.report.imageclef import submission
 from ttrl.report.page import render_page
+from ttrl.report.summary import summarise
 from ttrl.report.terminal import print_summary
-from ttrl.report.verdict import verdict
-from ttrl.runs import folder, tracking
+from ttrl.runs import files, tracking
 from ttrl.runs.folder import RunFolder
-from ttrl.runs.records import read_lines, read_records
-
-_PHASES = ("load", "screen", "rollouts", "train")
-
-
-def finish(run: RunFolder) -> dict[str, Any]:
-    return from_main(lambda: _write_results(run))
+from ttrl.runs.records import read_records
+from ttrl.runs.thumbnails import thumbnail_rows
 
 
-def _write_results(run: RunFolder) -> dict[str, Any]:
+def mark_sampled(run: Any, questions: Sequence[Question]) -> None:
+    if len(run.progress.lost) == len(questions):
+        raise UserError(f"None of the images can be read any more. {next(iter(run.progress.lost.values()))}")
+    run.write(files.THUMBNAILS, files.json_lines(thumbnail_rows(questions)))
+    run.commit(sampled=True)
+
+
+def finish(run: Any, prompter: Prompter | None = None) -> dict[str, Any]:
+    """With the `prompter` of a training run, its adapter is made ready to ship."""
+    return from_main(lambda: _write_results(run, prompter))
+
+
+def _write_results(run: RunFolder, prompter: Prompter | None) -> dict[str, Any]:
     records = read_records(run.path)
-    summary = (summarise_training if records.command == "train" else summarise_evaluation)(records)
-    summary |= {name: records.notes[name] for name in ("screen", "preflight", "rescored_from") if name in records.notes}
-    summary["seconds"] = dict.fromkeys(_PHASES, 0.0) | run.state["seconds"]
-    if checker.failures:
-        summary["latex_failures"] = dict(checker.failures)
-        checker.failures.clear()
-    summary = json.loads(json.dumps({"format": summary["format"], "verdict": verdict(summary)} | summary))
-
-    run.write(folder.REPORT, render_page(records, summary))
-    run.write(folder.SUMMARY, json.dumps(summary, indent=2) + "\n")
+    summary = summarise(records, checker.failures)
+    checker.failures.clear()
+    if prompter:
+        card.ship(records, summary, prompter)
+    run.write(files.SHEET, sheet.as_csv(sheet.predictions_of(records)))
+    run.write(files.REPORT, render_page(records, summary))
     if records.settings.get("imageclef"):
         run.write("submission.zip", submission(records))
-    rows = list(islice(read_lines(run.path / folder.ROLLOUTS), tracking.MAX_TABLE_ROWS))
+    run.write(files.SUMMARY, json.dumps(summary, indent=2) + "\n")
+    rows = list(islice(run.read(ROLLOUTS), tracking.MAX_TABLE_ROWS))
     tracking.log_results(records.settings["wandb"], summary, rows)
     print_summary(summary, run.path)
     return summary | {"output": str(run.path)}

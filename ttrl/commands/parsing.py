@@ -2,22 +2,55 @@
 
 import argparse
 import json
+import logging
 import re
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import jsonargparse
 import yaml
 
-from ttrl.config import TrainConfig
+from ttrl.config import EvalConfig, TrainConfig
+from ttrl.data.cells import as_list
 from ttrl.errors import UserError
+from ttrl.runs import migrate, trust
+from ttrl.runs.files import CONFIG, STATE
 
 Config = TypeVar("Config")
+Settings = dict[str, Any]
 
 _TEXT_SETTINGS = ("question", "choices", "paths")
+# Fields of GRPOConfig that mean the same as one of ours.
+_GRPO_ALIASES = {
+    "num_generations": "n",
+    "num_train_epochs": "epochs",
+    "max_completion_length": "max_new_tokens",
+    "output_dir": "output",
+    "save_steps": "check_every",
+    **{name: name for name in ("temperature", "top_k", "top_p", "seed", "learning_rate")},
+}
+_TRAINING_ONLY = {one.name for one in fields(TrainConfig)} - {one.name for one in fields(EvalConfig)}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Given(Generic[Config]):
+    """What the user stated, and nothing else. Defaults and derived values exist only in a config."""
+
+    kind: type[Config]
+    values: Settings = field(default_factory=dict)
+
+    def over(self, base: Mapping[str, Any]) -> Config:
+        return self.kind(**merged(base, self.values))
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
+    nested = {n: base[n] | v for n, v in changes.items() if isinstance(v, dict) and isinstance(base.get(n), dict)}
+    return {**base, **changes, **nested}
 
 
 class Parser(jsonargparse.ArgumentParser):
@@ -25,87 +58,127 @@ class Parser(jsonargparse.ArgumentParser):
         raise UserError(message)
 
 
-def build_parser(kind: type, command: str, with_grpo: bool = True) -> Parser:
-    parser = Parser(prog=f"ttrl {command}", description=(kind.__doc__ or "").splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--config", action="append", help="A YAML file of settings. May repeat; flags win.")
-    parser.add_class_arguments(kind, skip={"grpo"}, as_group=False)
+def _parser(kind: type, with_grpo: bool) -> Parser:
+    parser = Parser(prog="ttrl", allow_abbrev=False, add_help=False)
+    for name, hint in typing.get_type_hints(kind).items():
+        if name != "grpo":
+            parser.add_argument(f"--{name}", type=hint)
     if kind is TrainConfig and with_grpo:
         from trl import GRPOConfig
 
         hints = typing.get_type_hints(GRPOConfig)
-        for field in fields(GRPOConfig):
-            # No default: the recipe's own apply unless the user names the field.
-            name, hint = f"--grpo.{field.name}", hints[field.name]
-            parser.add_argument(name, type=hint, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-        parser.epilog = "--grpo.FIELD sets a field of TRL's GRPOConfig, as in --grpo.learning_rate 2e-5."
+        for one in fields(GRPOConfig):
+            parser.add_argument(f"--grpo.{one.name}", type=hints[one.name], default=argparse.SUPPRESS)
     return parser
 
 
-def _build(kind: type[Config], parsed: jsonargparse.Namespace) -> Config:
+def _layer(kind: type, parsed: jsonargparse.Namespace) -> Settings:
+    """One source's settings, under our names."""
     values = json.loads(json.dumps(parsed.as_dict(), default=str))  # enums and paths become plain text
-    for field in fields(kind):  # type: ignore[arg-type]
-        if field.default is not None and values.get(field.name, ...) is None:  # the parser lets any setting be null
-            raise UserError(f"The setting {field.name} needs a value.")
-    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})  # type: ignore[arg-type]
+    for one in fields(kind):
+        if one.default is not None and values.get(one.name, ...) is None:  # the parser lets any setting be null
+            raise UserError(f"The setting {one.name} needs a value.")
+    grpo = values.pop("grpo", {})
+    for theirs in grpo.keys() & _GRPO_ALIASES.keys():
+        ours, value = _GRPO_ALIASES[theirs], grpo.pop(theirs)
+        if values.get(ours) not in (None, value):
+            raise UserError(f"--{ours} {values[ours]} and --grpo.{theirs} {value} are one setting. Give one of them.")
+        if ours in ("epochs", "check_every") and value != int(value):
+            raise UserError(f"--{ours} takes a whole number, not {value}.")
+        values[ours] = int(value) if ours in ("epochs", "check_every") else value
+    return values | ({"grpo": grpo} if grpo else {})
 
 
-def from_mapping(kind: type[Config], settings: Mapping[str, Any]) -> Config:
-    plain = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
-    parser = build_parser(kind, "", bool(plain.get("grpo")))
-    return _build(kind, parser.parse_object({name: value for name, value in plain.items() if value != {}}))
+def from_mapping(kind: type[Config], settings: Mapping[str, Any]) -> Given[Config]:
+    plain = {name: _plain(value) for name, value in settings.items() if value != {}}
+    if isinstance(plain.get("choices"), str):
+        plain["choices"] = _split_choices([plain["choices"]])
+    return Given(kind, _layer(kind, _parser(kind, "grpo" in plain).parse_object(plain, defaults=False)))
 
 
-def from_arguments(
-    kind: type[Config], command: str, arguments: Sequence[str], base: Mapping[str, Any] | None = None
-) -> Config:
-    """`base`, then each --config file, then the flags."""
-    arguments, files = _tidy(arguments)
-    settings = dict(base or {})
-    for file in files:
-        for name, value in read_yaml(Path(file)).items():
-            merges = isinstance(value, dict) and isinstance(settings.get(name), dict)
-            settings[name] = settings[name] | value if merges else value
-    needs_trl = bool(settings.get("grpo")) or any(word.startswith(("--grpo", "-h", "--help")) for word in arguments)
-    parser = build_parser(kind, command, needs_trl)
-    try:
-        stated = parser.parse_object({name: value for name, value in settings.items() if value != {}})
-    except UserError as error:
-        raise UserError(f"{', '.join(files)}: {error}") from None
-    return _build(kind, parser.parse_args(arguments, namespace=stated))
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else value
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def from_arguments(kind: type[Config], arguments: Sequence[str]) -> Given[Config]:
+    """Each --config file, then the flags."""
+    arguments, files = _tidy(kind, arguments)
+    parser = _parser(kind, any(word.startswith("--grpo") for word in arguments))
+    return with_files(Given(kind, _layer(kind, parser.parse_args(arguments, defaults=False))), files)
+
+
+def with_files(flags: Given[Config], files: Sequence[str]) -> Given[Config]:
+    settings: Settings = {}
+    for path in map(find_config, files):
+        stated = read_yaml(path)
+        stated.pop("command", None)  # a recipe names its command, for people and for sweeps
+        is_stored = path.name == CONFIG and path.with_name(STATE).exists()
+        if is_stored and "ask" not in stated and not path.read_text(encoding="utf-8-sig").startswith("# ttrl "):
+            stated = migrate.given_in_format_1(migrate.settings_from_format_1(stated))
+        if flags.kind is EvalConfig and (ignored := stated.keys() & _TRAINING_ONLY):
+            logger.info("%s: left out, as they are for training: %s.", path, ", ".join(sorted(ignored)))
+            stated = {name: value for name, value in stated.items() if name not in ignored}
+        try:
+            layer = from_mapping(flags.kind, stated).values
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+        if is_stored or _holds_secrets(layer):
+            trust.require_again(layer, flags.values, path)
+        settings = merged(settings, layer)
+    return Given(flags.kind, merged(settings, flags.values))
+
+
+def _holds_secrets(settings: Settings) -> bool:
+    return any(trust.HIDDEN in str(value) for value in trust.risky(settings).values())
+
+
+def find_config(name: str) -> Path:
+    """configs/... is also found in an installed ttrl."""
+    package = Path(__file__).parents[1]
+    places = [
+        Path(name).expanduser(),
+        *((package / name, package.parent / name) if name.startswith("configs/") else ()),
+    ]
+    return next((path for path in places if path.exists()), places[0])
+
+
+def read_yaml(path: Path) -> Settings:
     try:
         text = path.read_text(encoding="utf-8-sig")
         settings = yaml.safe_load(text) or {}
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
-        raise UserError(f"--config {path} cannot be read: {error}") from None
+        raise UserError(f"{path} cannot be read: {error}") from None
     if not isinstance(settings, dict):
-        raise UserError(f"--config {path} must hold `name: value` lines.")
-    # YAML would turn the options [yes, no] into booleans, 007 into 7, and the path 6:8 into 368.
-    written = yaml.load(text, yaml.BaseLoader) or {}
-    settings |= {name: written[name] for name in _TEXT_SETTINGS if settings.get(name) is not None}
-    if isinstance(settings.get("choices"), str):
-        settings["choices"] = _split_choices([settings["choices"]])
-    if settings.get("wandb") is False:  # a bare `off`
-        settings["wandb"] = "off"
-    return settings
+        raise UserError(f"{path} must hold `name: value` lines.")
+    return _as_typed(settings, yaml.load(text, yaml.BaseLoader) or {})
+
+
+def _as_typed(value: Any, written: Any, name: str = "") -> Any:
+    """YAML would turn the options [yes, no] into booleans, 007 into 7, the path 6:8 into 368, and off into false."""
+    if value is not None and (name in _TEXT_SETTINGS or (name == "wandb" and value is False)):
+        return "off" if name == "wandb" else written
+    if isinstance(value, dict) and len(value) == len(written):
+        return {key: _as_typed(part, written[key], key) for key, part in zip(written, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_as_typed(part, text) for part, text in zip(value, written, strict=True)]
+    return value
 
 
 def _split_choices(words: Sequence[str]) -> list[str]:
-    from ttrl.data.options import as_list
-
-    if len(words) == 1:
+    if len(words) == 1 and not (len(words[0]) < 256 and Path(words[0]).is_file()):
         separator = "|" if "|" in words[0] else ","
         words = as_list(words[0]) or words[0].removeprefix("[").removesuffix("]").split(separator)
     return [str(word).strip() for word in words]
 
 
-def _tidy(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Accepts --max-pixels for --max_pixels and `--choices a b`, and sets the --config files apart."""
+def _tidy(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Accepts --max-pixels, -n, a bare --resume and `--choices a b`, and sets the --config files apart."""
+    switches = {f"--{name}" for name, hint in typing.get_type_hints(kind).items() if hint in (bool, bool | None)}
     flags: list[list[str]] = [[]]
     for word in arguments:
-        if flag := re.fullmatch(r"--([a-z][\w.-]*)(?:=(.*))?", word, re.DOTALL):
+        if flags[-1] == ["--vllm_args"]:  # its value is flags too
+            flags[-1].append(word)
+        elif flag := re.fullmatch(r"--([a-z][\w.-]*)(?:=(.*))?", "--n" if word == "-n" else word, re.DOTALL):
             flags.append(["--" + flag[1].replace("-", "_"), *([] if flag[2] is None else [flag[2]])])
         else:
             flags[-1].append(word)
@@ -115,8 +188,10 @@ def _tidy(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             files += values
         elif name == "--choices" and values:
             tidied += [name, json.dumps(_split_choices(values))]
-        elif name == "--paths" and values:
+        elif name in ("--paths", "--consult") and values:
             tidied += [name, ",".join(values).replace("[", "").replace("]", "").replace('"', "")]
+        elif name == "--vllm_args" and values:
+            tidied += [f"{name}={' '.join(values)}"]
         else:
-            tidied += [name, *values]
+            tidied += [name, *(values or ["true"] * (name in switches))]
     return tidied, files

@@ -1,112 +1,139 @@
-"""`ttrl rescore`: another selector, k or answer reader on stored rollouts, into a new folder."""
+"""`ttrl rescore`: a finished run against answers given later, or with another selector, into a new folder."""
 
 import contextlib
+import os
+import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from ttrl.commands import evaluate
-from ttrl.commands.engines import open_engine
+from ttrl.commands.checks import check_evaluation, check_ranges
+from ttrl.commands.claim import claimed
+from ttrl.commands.engines import Engines, prompter_of
 from ttrl.commands.finish import finish
-from ttrl.commands.parsing import from_arguments
-from ttrl.commands.resolve import resolve_evaluation
-from ttrl.commands.session import claimed, new_folder, prompter_of, settings_of
-from ttrl.config import EvalConfig, SelectionConfig
+from ttrl.commands.parsing import Given, from_mapping
+from ttrl.config import EvalConfig, RescoreConfig
 from ttrl.data.load import load_questions
-from ttrl.data.types import Question
+from ttrl.data.types import Gold, Question
 from ttrl.errors import UserError
-from ttrl.eval import imageclef
-from ttrl.eval.cost import UNITS, Ledger, MeteredEngine
-from ttrl.models.adapters import find_adapter
-from ttrl.plugins import load_plugin
+from ttrl.eval.selectors import SELECTORS, Judge
+from ttrl.journal import PREDICTIONS, ROLLOUTS
+from ttrl.models.adapter_folder import find_adapter
+from ttrl.plugins import find_part
+from ttrl.report import imageclef
+from ttrl.report.answers import read_answers
+from ttrl.rollouts.checked import UNITS, CheckedEngine, Ledger
+from ttrl.rollouts.policy import read_reply
 from ttrl.rollouts.repair import needing_repair
-from ttrl.rollouts.sampler import read_reply
 from ttrl.rollouts.types import Rollout
-from ttrl.runs import folder, tracking
-from ttrl.runs.records import Records, fingerprints, read_records
+from ttrl.runs import files, tracking, trust
+from ttrl.runs.folder import RunFolder, new_folder
+from ttrl.runs.records import Records, fingerprints, read_records, stored_question_rows
 
 _BATCH = 16
+_REPAIRS = ["none", "all-unreadable", "every"]
 
 
-@dataclass
-class RescoreConfig(SelectionConfig):
-    """ttrl rescore RUN: select again from a finished evaluation's rollouts. The original is kept.
+def rescore(path: Path, given: Given[RescoreConfig]) -> dict[str, Any]:
+    original, changes = read_records(path), {name: v for name, v in given.values.items() if v is not None}
+    selects = bool(changes.keys() - {"answers", "output", "wandb"})
+    if selects and original.command == "train":
+        raise UserError(f"{path} is a training run, which takes only --answers. To select anew, evaluate its adapter.")
+    answers, data = dict(original.answers), original.data
+    if file := changes.pop("answers", None):
+        answers |= read_answers(Path(file).expanduser(), original)
+        if all(answers.get(name, {}).get("answer") for name in original.predictions):  # a whole key
+            data = replace(data, key={n: Gold((row["answer"],)) for n, row in answers.items() if row["answer"]})
+    output = changes.pop("output", None)
+    is_logged = original.settings["wandb"] != "off" and os.environ.get("WANDB_MODE") != "disabled"
+    mode = "online" if os.environ.get("WANDB_MODE") == "online" else "offline"
+    changes.setdefault("wandb", mode if is_logged else "off")
+    tracking.check_login(changes["wandb"])
+    config = _selecting(original, changes) if selects else None
 
-    Args:
-        reader: Your own answer reader, as module:function.
-        vllm_url: The server for the critic, if the run used vLLM.
-        output: The new run folder. Default: beside the original.
-    """
-
-    reader: str | None = None
-    vllm_url: str | None = None
-    output: str | None = None
-
-
-def rescore_command(arguments: Sequence[str]) -> None:
-    if not arguments or arguments[0].startswith("-"):
-        from_arguments(RescoreConfig, "rescore RUN", [word for word in arguments if word in ("-h", "--help")])
-        raise UserError("Name the run first: ttrl rescore RUN --selector confidence")
-    original = read_records(Path(arguments[0]))
-    if original.command != "eval":
-        raise UserError(f"{original.path} is a training run. Evaluate its adapter with ttrl eval, and rescore that.")
-    stored = {field.name: original.settings.get(field.name) for field in fields(RescoreConfig)}
-    changes = from_arguments(RescoreConfig, "rescore RUN", arguments[1:], stored)
-    rescore(original, EvalConfig(**original.settings | asdict(changes)))
-
-
-def rescore(original: Records, config: EvalConfig) -> dict[str, Any]:
-    config = resolve_evaluation(config)
-    modes = ["none", "all-unreadable", "every"]
-    if modes.index(config.repair) > modes.index(original.settings["repair"]):
-        raise UserError(f"The run was made with --repair {original.settings['repair']}; more repair needs sampling.")
-    data = original.data
-    if config.imageclef:
-        imageclef.check_questions(data)
-    if config.selector in evaluate.MODEL_SELECTORS:  # a judge needs the images themselves
-        data = load_questions(config)
-        if not fingerprints(data).items() <= original.state["identity"]["inputs"].items():
-            raise UserError(f"{config.data} has changed since the run, so a judge would see other questions.")
-    path = Path(config.output) if config.output else new_folder(f"{original.path.resolve()}-rescored")
-    identity = original.state["identity"] | {"settings": settings_of(config)}
-    ledger = Ledger()
-    with claimed(path, identity, resume=False) as run, contextlib.ExitStack() as stack:
-        for name in (folder.QUESTIONS, folder.THUMBNAILS):
-            run.write(name, (original.path / name).read_bytes())
-
-        def policy() -> MeteredEngine:
-            adapter = find_adapter(config.adapter) if config.adapter else None
-            return MeteredEngine(open_engine(stack, config, prompter_of(config), adapter, path), ledger)
-
-        with run.timing("load"):
-            prm = evaluate.open_prm(stack, config, data, ledger, path) if config.selector == "prm" else None
-            selector = evaluate.build_selector(config, policy, prm)
-        with run.timing("select"):
-            for start in tqdm(range(0, len(data.questions), _BATCH), "Selecting", unit="batch", leave=False):
-                questions = data.questions[start : start + _BATCH]
-                pools = [_read_again(config, q, original.phases["eval"].get(q.id, [])) for q in questions]
-                for question in questions:
-                    sampled = original.predictions[question.id]["sampling"]
-                    ledger.by_question[question.id].update({unit: sampled[unit] for unit in UNITS})
-                for name, rows in evaluate.select(selector, config.k, ledger, questions, pools).items():
-                    run.append(name, rows)
-        run.commit(**original.notes | {"rescored_from": original.path.name})
-        with tracking.tracked(run, config.wandb or "off"):
+    stored = original.state.identity
+    settings = trust.without_secrets(stored.settings | changes | ({"consult": "none"} if selects else {}))
+    identity = replace(stored, settings=settings, given=list(dict.fromkeys([*stored.given, *changes])))
+    folder = Path(output).expanduser() if output else new_folder(f"{path.resolve()}-rescored")
+    with claimed(folder, identity, resume=False, resumable=False) as run:
+        run.write(files.QUESTIONS, files.json_lines(stored_question_rows(data)))
+        run.write(files.THUMBNAILS, files.json_lines(files.read_lines(path / files.THUMBNAILS)))
+        run.write(files.ANSWERS, files.json_lines(answers.values()))
+        if config:
+            _select_again(original, config, run)
+        else:
+            run.seconds.update(original.state.seconds)
+            for name in (ROLLOUTS, PREDICTIONS):
+                run.append(name, files.read_lines(path / name))
+        if (path / files.ADAPTER).is_dir():
+            shutil.copytree(path / files.ADAPTER, folder / files.ADAPTER)
+        run.commit(**vars(original.progress) | {"rescored_from": path.resolve().name})
+        with tracking.tracked(run, changes["wandb"]):
             return finish(run)
 
 
-def _read_again(config: EvalConfig, question: Question, stored: Sequence[Rollout]) -> list[Rollout]:
-    reader = load_plugin(config.reader, "--reader") if config.reader else None
-    pool = [
-        replace(r, answer=read_reply(question, r.text, r.shift, r.truncated, reader), repaired=False) for r in stored
-    ]
-    wanting = {id(rollout) for rollout in needing_repair(question, pool, config.repair)}
-    for rollout, old in zip(pool, stored, strict=True):
-        if old.repaired and id(rollout) in wanting:
-            rollout.answer, rollout.repaired = old.answer, True
-        if config.method != "prm-bas":  # there the score is the search's, not a selector's
-            rollout.score = None
+def _selecting(original: Records, changes: dict[str, Any]) -> EvalConfig:
+    """Of the stored settings that import code or reach a server, those that will be used must be given again."""
+    settings = original.settings | changes
+    selector = SELECTORS.get(settings["selector"])
+    used = ["selector", "reader"]
+    if isinstance(selector, Judge):
+        used += ["prm", "prm_url", "vllm_args"] if selector.needs_prm else ["engine", "vllm_url", "vllm_args"]
+    trust.require_again({name: original.settings[name] for name in used}, changes, original.path)
+    plain = asdict(EvalConfig())
+    unused = {name: plain[name] for name in trust.risky(settings) if name not in used and name not in changes}
+    config = check_ranges(from_mapping(EvalConfig, settings | unused).over({}))
+    check_evaluation(config)
+    find_part(config.selector, "--selector", SELECTORS)
+    if _REPAIRS.index(config.repair) > _REPAIRS.index(original.settings["repair"]):
+        raise UserError(f"The run was made with --repair {original.settings['repair']}; more repair needs sampling.")
+    if config.imageclef:
+        imageclef.check_questions(original.data)
+    return config
+
+
+def _select_again(original: Records, config: EvalConfig, run: RunFolder) -> None:
+    data, ledger, selector = original.data, Ledger(), SELECTORS.get(config.selector)
+    with contextlib.ExitStack() as stack:
+        if isinstance(selector, Judge):  # it needs the images themselves
+            data = load_questions(config, tolerant=True)
+            if not fingerprints(data).items() <= original.state.identity.inputs.items():
+                raise UserError(f"{config.data} has changed since the run, so a judge would see other questions.")
+
+        def engine() -> CheckedEngine:
+            adapter = find_adapter(config.adapter) if config.adapter else None
+            return CheckedEngine(Engines(stack, config, prompter_of(config), run.path).for_inference(adapter), ledger)
+
+        with run.timing("load"):
+            prm = None
+            if isinstance(selector, Judge) and selector.needs_prm:
+                prompter: Any = evaluate.prm_prompter(config)
+                prm = evaluate.open_prm(Engines(stack, config, prompter, run.path), data, ledger, prompter)
+            selection = evaluate.build_selection(config, ledger, engine, prm)
+        scored = [question for question in data.questions if question.id in original.predictions]
+        with run.timing("select"), run.meter("Selecting", len(scored)) as advance:
+            for questions in (scored[start : start + _BATCH] for start in range(0, len(scored), _BATCH)):
+                pools = [_read_again(original, config, question) for question in questions]
+                for question in questions:
+                    sampled = original.predictions[question.id]["sampling"]
+                    ledger.by_question[question.id].update({unit: sampled[unit] for unit in UNITS})
+                for name, rows in selection.rows(questions, pools).items():
+                    run.append(name, rows)
+                advance(len(questions))
+
+
+def _read_again(original: Records, config: EvalConfig, question: Question) -> Sequence[Rollout]:
+    reader = find_part(config.reader, "--reader") if config.reader else None
+    was_judged = isinstance(SELECTORS.get(original.settings["selector"]), Judge)  # else a score is a search's own
+    stored, pool = original.phases["eval"].get(question.id, []), []
+    for entry in stored:
+        is_name = config.ask == "names" and entry.answer and not entry.repaired and not reader  # ranked, not written
+        answer = entry.answer if is_name else read_reply(question, entry.text, entry.shift, entry.truncated, reader)
+        rollout = Rollout(**{one.name: getattr(entry, one.name) for one in fields(Rollout)})
+        pool.append(replace(rollout, answer=answer, repaired=False, score=None if was_judged else entry.score))
+    for at in needing_repair(pool, config.repair):
+        if stored[at].repaired:
+            pool[at] = replace(pool[at], answer=stored[at].answer, repaired=True)
     return pool

@@ -1,178 +1,183 @@
 """What every run starts with: checked data and prompts, and a locked folder. No weights are loaded here."""
 
 import contextlib
-import errno
 import json
 import logging
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tqdm import tqdm
+import transformers
 
-from ttrl.config import RunConfig, TrainConfig
-from ttrl.data.load import load_questions
+from ttrl.batches import Batches
+from ttrl.commands.claim import claimed
+from ttrl.commands.derive import wording_of
+from ttrl.commands.engines import Engines, is_local, prompter_of
+from ttrl.commands.sources import Start, load_data
+from ttrl.config import RunConfig
 from ttrl.data.types import Question, QuestionSet
 from ttrl.errors import UserError
-from ttrl.models.adapters import check_base, digest_of, find_adapter
-from ttrl.models.load import load_prompter, resolve_dtype
+from ttrl.journal import Journal
+from ttrl.models.adapter_folder import find_adapter
+from ttrl.models.adapters import check_base, digest_of
+from ttrl.models.held import Held
+from ttrl.models.load import resolve_dtype
 from ttrl.models.prompts import Prompter
-from ttrl.plugins import load_plugin
-from ttrl.processes import from_main, spread, use_threads, world
+from ttrl.plugins import find_part
+from ttrl.processes import from_main, use_threads, world
 from ttrl.rollouts import screen
+from ttrl.rollouts.checked import CheckedEngine, Ledger
 from ttrl.rollouts.paths import STANDARD, LayerPath, check_depth, parse_paths
+from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.sampler import Sampler
 from ttrl.rollouts.types import Engine, Sampling
-from ttrl.rollouts.wording import Wording
-from ttrl.runs import folder, records, tracking
-from ttrl.runs.folder import RunFolder
+from ttrl.runs import files, records, tracking, trust
+from ttrl.runs.folder import RunFolder, new_folder, progress_bar, refuse_if_used
+from ttrl.runs.state import Identity
 from ttrl.seeds import derive_seed
 
 Config = TypeVar("Config", bound=RunConfig)
-Rows = dict[str, list[dict[str, Any]]]  # by file name
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(frozen=True)
+class InMemory:
+    """What a Python caller handed over."""
+
+    data: Any = None
+    model: Held | None = None
+    processor: Any = None
+
+
+@dataclass(frozen=True)
 class Session(Generic[Config]):
     config: Config
     data: QuestionSet
     prompter: Prompter
     adapter: Path | None
-    run: RunFolder
+    held: Held | None
+    journal: Journal
+    ledger: Ledger
 
-    def sampler(self, engine: Engine) -> Sampler:
-        reader = load_plugin(self.config.reader, "--reader") if self.config.reader else None
-        return Sampler(engine, wording_of(self.config), self.config.seed, reader)
+    def engines(self, stack: contextlib.ExitStack) -> Engines:
+        return Engines(stack, self.config, self.prompter, self.journal.path, self.held)
 
-    def pool(self, engine: Engine, size: int, questions: Sequence[Question]) -> Pool:
+    def policy(self, engine: Engine, closed: bool) -> Policy:
+        reader = find_part(self.config.reader, "--reader") if self.config.reader else None
+        return Policy(CheckedEngine(engine, self.ledger), wording_of(self.config, closed), self.config.seed, reader)
+
+    @property
+    def batches(self) -> Batches:
+        is_cpu_bound = world().device.type == "cpu" and is_local(self.config)
+        return Batches(self.journal, self.config.batch_size or (8 if is_cpu_bound else 64), self.ledger.lost)
+
+    def pool(self, policy: Policy, size: int, questions: Sequence[Question]) -> Pool:
         config = self.config
         sampling = Sampling(config.temperature, config.top_k, config.top_p)
-        return Pool(size, self._paths(engine, size, questions), sampling, bool(config.rotate))
+        return Pool(size, self._paths(policy, size, questions), sampling, bool(config.rotate))
 
-    def _paths(self, engine: Engine, size: int, questions: Sequence[Question]) -> list[LayerPath]:
-        config = self.config
+    def _paths(self, policy: Policy, size: int, questions: Sequence[Question]) -> list[LayerPath]:
+        config, journal = self.config, self.journal
         if config.rollouts == "temperature":
             return [STANDARD]
         if config.paths != "auto":
             return parse_paths(config.paths, config.reuse, config.tokens)
-        if "screen" not in self.run.notes:
-            with self.run.timing("screen"):
+        if not (found := journal.progress.screen):
+            logger.info("Screening layer paths.")
+            with journal.timing("screen"):
                 sample = sorted(questions, key=lambda question: derive_seed(config.seed, "screen", question.id))
                 candidates = screen.candidates(self.prompter.layer_count, config.reuse, config.tokens)
-                kept, trials = screen.screen(self.sampler(engine), sample, candidates, size - 1)
-            self.run.commit(screen={"kept": [str(path) for path in kept], "trials": [t.to_row() for t in trials]})
-        names = self.run.notes["screen"]["kept"]
-        logger.info("Layer paths: %s%s", ", ".join(names), "" if names[1:] else " (no other passed the screen)")
-        return parse_paths(names, config.reuse, config.tokens)
-
-    def score_in_batches(self, questions: Sequence[Question], work: Callable[[Sequence[Question]], Rows]) -> None:
-        """Share each batch among the processes, and save it before the next. A resumed run skips what was saved."""
-        is_cpu_bound = world().device.type == "cpu" and self.config.engine == "transformers"
-        size = (self.config.batch_size or (8 if is_cpu_bound else 64)) * world().num_processes
-        done = self.run.notes.get("scored", 0)
-        bar = tqdm(desc="Scoring", total=len(questions), initial=done, unit="question", disable=not self.run.is_writer)
-        with bar, self.run.timing("rollouts"):
-            for start in range(done, len(questions), size):
-                batch = questions[start : start + size]
-                results = spread(lambda share: [work(share)], batch)
-                for name in results[0]:
-                    self.run.append(name, (row for result in results for row in result[name]))
-                self.run.commit(scored=start + len(batch))
-                bar.update(len(batch))
-        if self.run.is_writer:
-            self.run.write(folder.THUMBNAILS, folder.json_lines(records.thumbnail_rows(questions)))
-        self.run.commit(sampled=True)
-
-
-def wording_of(config: RunConfig) -> Wording:
-    return Wording(bool(config.reasoning), config.max_new_tokens, prefill=not config.thinking)
-
-
-def prompter_of(config: RunConfig) -> Prompter:
-    limits = {"max_pixels": config.max_pixels, "max_prompt_tokens": config.max_prompt_tokens}
-    return load_prompter(config.model, thinking=config.thinking, **limits)
-
-
-def settings_of(config: RunConfig) -> dict[str, Any]:
-    return {name: value for name, value in asdict(config).items() if name not in ("output", "resume")}
-
-
-def new_folder(stem: str) -> Path:
-    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 10_000))
-    return next(path for path in map(Path, names) if not path.exists())
+                kept, trials = screen.screen(policy, sample, candidates, size - 1)
+            self.ledger.by_question.clear()
+            found = {"kept": [str(path) for path in kept], "trials": [trial.to_row() for trial in trials]}
+            journal.commit(screen=found)
+        logger.info("Layer paths: %s%s", ", ".join(found["kept"]), "" if found["kept"][1:] else " (no other passed)")
+        return parse_paths(found["kept"], config.reuse, config.tokens)
 
 
 @contextlib.contextmanager
-def open_session(config: Config, command: str, check: Callable[[QuestionSet], None]) -> Iterator[Session[Config]]:
+def open_session(
+    start: Start[Config],
+    command: Any,
+    memory: InMemory,
+    fit: Callable[[Config, QuestionSet, Prompter], Config],
+    more_data: Callable[[Config, QuestionSet], QuestionSet] = lambda _, data: data,
+    needs_folder: bool = True,
+) -> Iterator[Session[Config]]:
+    """`fit` derives the settings that depend on the data and the model."""
+    config, held = start.config, memory.model
     use_threads(config.threads)
+    transformers.logging.disable_progress_bar()
     default = f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     path = Path(config.output).expanduser() if config.output else from_main(lambda: new_folder(default))
-    from_main(lambda: folder.refuse_if_used(path, config.resume))
-    from_main(lambda: tracking.check_login(config.wandb or "off"))
+    from_main(lambda: refuse_if_used(path, config.resume))
+    from_main(lambda: tracking.check_login(config.wandb if needs_folder and config.wandb else "off"))
     if config.reader:
-        load_plugin(config.reader, "--reader")
-    data = load_questions(config)
-    check(data)
+        find_part(config.reader, "--reader")
+    config, data = load_data(config, start.task, memory.data, tolerant=config.resume or command == "predict")
+    data = more_data(config, data)
+    if config.resume:
+        data = records.with_lost_questions(data, records.read_questions(path))
+    if len(data.unreadable) == len(data.questions):
+        raise UserError(f"None of the images can be read: {next(iter(data.unreadable.values()))}.")
+    logger.info("%s%s", "This is the demo, on generated shapes. " * (config.data == "demo"), data.description)
     adapter = find_adapter(config.adapter) if config.adapter else None
     if adapter:
         check_base(adapter, config.model)
-    prompter = prompter_of(config)
-    config = replace(
-        config,
-        reasoning=data.needs_reasoning if config.reasoning is None else config.reasoning,
-        dtype=resolve_dtype(config.dtype, world().device),  # type: ignore[arg-type]
-    )
+    prompter = prompter_of(config, held, memory.processor)
+    config = fit(_with_precision(config, held, adapter), data, prompter)
     if config.paths != "auto":
         check_depth(parse_paths(config.paths), prompter.layer_count)
-    prompter.check((question.id, wording_of(config).chat(question)) for question in data.questions)
+    wording = wording_of(config)
+    prompter.check((q.id, wording.chat(q)) for q in data.questions if q.id not in data.unreadable)
+    logger.info("Options are asked by %s, and the vote consults: %s.", config.ask, config.consult)
 
-    inputs = records.fingerprints(data) | {"adapter's weights": digest_of(adapter) if adapter else ""}
-    if isinstance(config, TrainConfig):  # it sets how many questions make a step
-        inputs["number of processes"] = str(world().num_processes)
-    identity = {"command": command, "settings": settings_of(config), "inputs": inputs}
-    with claimed(path, json.loads(json.dumps(identity)), config.resume) as run:
-        if run.is_writer and "layers" not in run.notes:
-            run.write(folder.QUESTIONS, folder.json_lines(records.stored_question_rows(data)))
-        run.commit(layers=prompter.layer_count, benchmark=data.benchmark)
-        logger.info("Run folder: %s", path)
-        with tracking.tracked(run, config.wandb or "off"):
-            yield Session(config, data, prompter, adapter, run)
-
-
-@contextlib.contextmanager
-def claimed(path: Path, identity: dict[str, Any], resume: bool) -> Iterator[RunFolder]:
-    """Hold the folder, and say how to go on if the run is cut short."""
-    owned = RunFolder.claim(path, identity, resume) if world().is_main_process else None
-    state = from_main(lambda: owned.state if owned else {})
-    run = owned or RunFolder(path, state)
-    advice = f"Continue with: ttrl {identity['command']} --output {path} --resume true"
-    try:
-        yield run
-    except UserError as error:
-        if run.holds_work:
-            raise UserError(f"{error}\nWhat was done is saved. {advice}") from error
-        run.discard()
-        raise
-    except KeyboardInterrupt:
-        logger.warning("Interrupted. %s", advice)
-        raise
-    except Exception as error:
-        if not _is_disk_full(error):
-            raise
-        raise UserError(f"Could not write to {path} ({error}). Free some space. {advice}") from error
-    finally:
-        run.release()
+    with contextlib.ExitStack() as stack:
+        if needs_folder:
+            inputs = records.fingerprints(data) | {"adapter's weights": digest_of(adapter) if adapter else ""}
+            inputs |= {"number of processes": str(world().num_processes)} if command == "train" else {}  # sizes a step
+            journal: Journal = _open_folder(
+                stack, path, identity_of(command, config, start.stated, inputs), config, data
+            )
+        else:
+            journal = Journal(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            journal.meter = partial(progress_bar, shown=world().is_main_process)  # type: ignore[method-assign,assignment]
+        ledger = Ledger()
+        ledger.lost.update(
+            journal.progress.lost if journal.progress.sampled else dict(data.unreadable) | journal.progress.lost
+        )
+        journal.commit(layers=prompter.layer_count, benchmark=data.benchmark, lost=dict(ledger.lost))
+        yield Session(config, data, prompter, adapter, held, journal, ledger)
 
 
-def _is_disk_full(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    # safetensors and torch.save raise errors of their own.
-    return any(
-        sign in str(error) for sign in ("No space left", "File too large", "file write failed", "unexpected pos")
-    )
+def _with_precision(config: Config, held: Held | None, adapter: Path | None) -> Config:
+    if not held:
+        return replace(config, dtype=resolve_dtype(config.dtype, world().device))  # type: ignore[arg-type]
+    dtype = str(held.module.dtype).removeprefix("torch.")
+    if config.dtype not in ("auto", dtype) or config.quantize or not is_local(config):
+        raise UserError("A loaded model is used as it is, so dtype, quantize and engine cannot change it.")
+    if adapter and held.has_adapter:
+        raise UserError("The loaded model has an adapter already, so it cannot take adapter= too.")
+    return replace(config, dtype=dtype if dtype in ("float32", "bfloat16") else "auto")  # type: ignore[arg-type]
+
+
+def identity_of(command: Any, config: RunConfig, stated: Any, inputs: dict[str, str]) -> Identity:
+    settings = {name: value for name, value in asdict(config).items() if name not in ("output", "resume")}
+    given = [name for name in settings if name in stated]
+    return Identity(command, json.loads(json.dumps(trust.without_secrets(settings))), given, inputs)
+
+
+def _open_folder(
+    stack: contextlib.ExitStack, path: Path, identity: Identity, config: RunConfig, data: QuestionSet
+) -> RunFolder:
+    run = stack.enter_context(claimed(path, identity, config.resume))
+    if not run.progress.sampled and run.is_writer:  # also on a resume: the images may have moved
+        run.write(files.QUESTIONS, files.json_lines(records.stored_question_rows(data)))
+    logger.info("Run folder: %s", path)
+    stack.enter_context(tracking.tracked(run, config.wandb or "off"))
+    return run

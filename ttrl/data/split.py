@@ -13,15 +13,15 @@ def hold_out(questions: Sequence[Question], adapt: int, seed: int) -> tuple[list
     """`adapt` questions to train on, and the others that share no image (nor, without images, their text) with them."""
     shuffled = sorted(questions, key=lambda question: derive_seed(seed, "split", question.id))
     trained = shuffled[:adapt]
-    held_out = _apart_from(trained, questions)
+    held_out = apart_from(trained, questions)
     if 2 * len(held_out) < len(questions) - len(trained):
         # Few images with many questions each: use whole images up, so that the others stay free.
         trained = sorted(shuffled, key=lambda q: derive_seed(seed, [image.digest for image in q.images]))[:adapt]
-        held_out = _apart_from(trained, questions)
+        held_out = apart_from(trained, questions)
     return trained, held_out
 
 
-def _apart_from(trained: Sequence[Question], questions: Sequence[Question]) -> list[Question]:
+def apart_from(trained: Sequence[Question], questions: Sequence[Question]) -> list[Question]:
     alike = defaultdict(list)
     for question in trained:
         for image in question.images:

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
-from ttrl.config import EvalConfig
 from ttrl.data.types import Question
-from ttrl.eval.search import Tree, search
-from ttrl.eval.statistics import vote_is_settled
+from ttrl.eval.search import Options, Tree, search
 from ttrl.models.prompts import Chat
 from ttrl.rewards.judges import Scorer
 from ttrl.rewards.vote import vote
+from ttrl.rollouts.policy import Policy, unrotate
 from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.sampler import Sampler, unrotate
 from ttrl.rollouts.types import GREEDY, Request, Rollout, Variant
+from ttrl.rollouts.wording import ANSWER_CUE
+from ttrl.statistics import vote_is_settled
 
 _DESCRIBE = (
     "Describe the image in detail, for someone who cannot see it. Copy out any text, options and numbers in it, "
@@ -27,8 +28,8 @@ _LATER_ROUNDS = 2
 
 @dataclass(frozen=True)
 class Context:
-    config: EvalConfig
-    sampler: Sampler
+    config: Options
+    sampler: Policy
     pool: Pool
     scorer: Scorer | None = None
 
@@ -36,26 +37,58 @@ class Context:
 Method = Callable[[Context, Sequence[Question]], list[list[Rollout]]]
 
 
+@dataclass(frozen=True)
+class Traits:
+    greedy: bool = False  # it gives one reply
+    varies: bool = True  # it follows the pool's layer paths and orders
+    ranks: bool = False  # it can do with ranked options, in place of written replies
+    stops_early: bool = False
+    reasoning: bool | None = None  # whether it asks for steps, if that is not the user's to say
+    descriptions: int | None = None  # by default, if it starts from descriptions of the image
+    chains: int | None = None  # by default, if it writes several from each
+    needs_prm: bool = False
+    open_ended: bool = False  # it decides by itself how many rollouts come out
+
+
+def method(**traits: Any) -> Callable[[Method], Method]:
+    """Declares the `Traits` of a method."""
+
+    def declare(function: Method) -> Method:
+        function.traits = Traits(**traits)  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def traits_of(function: Method) -> Traits:
+    return getattr(function, "traits", Traits())
+
+
+@method(greedy=True, varies=False, ranks=True, reasoning=False)
 def zero_shot(context: Context, questions: Sequence[Question]) -> list[list[Rollout]]:
     """One letter, constrained to the options. An open question gets a short greedy reply."""
-    sampler = context.sampler
-    requests = [sampler.request(question, Variant(sampling=GREEDY)) for question in questions]
+    policy, greedy = context.sampler, Variant(sampling=GREEDY)
+    lettered = [question for question in questions if question.choices and not policy.wording.ranks(question)]
+    requests = [policy.request(question, greedy) for question in lettered]
     requests = [
-        replace(request, allowed=question.letters, max_new_tokens=1) if question.choices else request
-        for question, request in zip(questions, requests, strict=True)
+        replace(request, chat=replace(request.chat, prefill=ANSWER_CUE), allowed=question.letters, max_new_tokens=1)
+        for question, request in zip(lettered, requests, strict=True)
     ]
-    pools = []
-    for question, request, reply in zip(questions, requests, sampler.engine.generate(requests), strict=True):
-        pools.append([sampler.rollout(question, request, reply)])
-        if question.choices:
-            pools[-1][0].answer = unrotate(question, reply.text, 0)
-    return pools
+    pools = {
+        question.id: [replace(policy.rollout(question, request, reply), answer=unrotate(question, reply.text, 0))]
+        for question, request, reply in zip(lettered, requests, policy.engine.generate(requests), strict=True)
+    }
+    others = [question for question in questions if question.id not in pools]
+    pools.update(zip((q.id for q in others), policy.sample(others, [[greedy]] * len(others)), strict=True))
+    return [pools[question.id] for question in questions]
 
 
+@method(greedy=True, varies=False, reasoning=True)
 def chain_of_thought(context: Context, questions: Sequence[Question]) -> list[list[Rollout]]:
     return context.sampler.sample(questions, [[Variant(sampling=GREEDY)]] * len(questions))
 
 
+@method(ranks=True, stops_early=True)
 def self_consistency(context: Context, questions: Sequence[Question]) -> list[list[Rollout]]:
     variants = [context.pool.variants(question) for question in questions]
     if not context.config.early_stop:
@@ -77,11 +110,12 @@ def _is_settled(pool: Sequence[Rollout]) -> bool:
     return vote_is_settled(*[*counts, 0, 0][:2])
 
 
+@method(varies=False)
 def beam_search(context: Context, questions: Sequence[Question]) -> list[list[Rollout]]:
     sampler, pools = context.sampler, []
     for question in questions:
         request = sampler.request(question, Variant(sampling=GREEDY))
-        replies = sampler.engine.beam_search(request, context.pool.size)  # type: ignore[attr-defined]
+        replies = sampler.engine.beam_search(request, context.pool.size)
         pools.append([sampler.rollout(question, request, reply) for reply in replies])
     return pools
 
@@ -103,7 +137,7 @@ def _description_chat(question: Question) -> Chat:
 
 
 def _starts(context: Context, questions: Sequence[Question], chains: int) -> list[_Start]:
-    sampler, count = context.sampler, context.config.descriptions or 1
+    sampler, count = context.sampler, context.config.descriptions
     variants = {question.id: context.pool.variants(question) for question in questions}
     requests = [
         replace(
@@ -128,6 +162,7 @@ def _starts(context: Context, questions: Sequence[Question], chains: int) -> lis
     return starts
 
 
+@method(reasoning=True, descriptions=4, chains=4)
 def describe_then_reason(context: Context, questions: Sequence[Question]) -> list[list[Rollout]]:
     starts = _starts(context, questions, context.config.chains)
     pools: dict[str, list[Rollout]] = {question.id: [] for question in questions}
@@ -137,6 +172,7 @@ def describe_then_reason(context: Context, questions: Sequence[Question]) -> lis
     return list(pools.values())
 
 
+@method(reasoning=True, descriptions=2, needs_prm=True, open_ended=True)
 def prm_beam_annealing(context: Context, questions: Sequence[Question]) -> list[list[Rollout]]:
     assert context.scorer, "the command gives this method a scorer"
     starts = _starts(context, questions, chains=1)

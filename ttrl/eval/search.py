@@ -4,13 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from ttrl.config import EvalConfig
 from ttrl.data.types import Question
-from ttrl.rewards.judges import Chain, Scorer
+from ttrl.rewards.judges import Chain, Scorer, scored
 from ttrl.rollouts.types import Engine, Reply, Request
 from ttrl.seeds import derive_seed
 
 STEP_BREAK = "\n\n"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that methods have for themselves."""
+
+    early_stop: bool = False
+    descriptions: int = 1
+    description_tokens: int = 1024
+    chains: int = 4
+    beam_width: int = 4
+    beam_branches: int = 2
+    beam_spread: float = 0.05
+    beam_depth: int = 6
+    step_tokens: int = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,7 @@ class Tree:
     finished: list[Beam] = field(default_factory=list)
 
 
-def search(engine: Engine, scorer: Scorer, trees: Sequence[Tree], config: EvalConfig) -> None:
+def search(engine: Engine, scorer: Scorer, trees: Sequence[Tree], config: Options) -> None:
     """Grow every tree, a round at a time in one batch. Each ends with its finished beams, best first."""
     for depth in range(config.beam_depth):
         is_last = depth == config.beam_depth - 1
@@ -60,12 +74,10 @@ def search(engine: Engine, scorer: Scorer, trees: Sequence[Tree], config: EvalCo
             for (tree, beam, _), reply in zip(jobs, replies, strict=True)
             if reply.text.strip()
         ]
-        scores = scorer([Chain(tree.question, beam.steps) for tree, beam in grown]) if grown else []
-        scored = [
-            (tree, replace(beam, scores=(*beam.scores, s))) for (tree, beam), s in zip(grown, scores, strict=True)
-        ]
+        scores = scored(scorer, [Chain(tree.question, beam.steps) for tree, beam in grown])
+        rated = [(tree, replace(beam, scores=(*beam.scores, s))) for (tree, beam), s in zip(grown, scores, strict=True)]
         for tree in trees:
-            _prune(tree, [beam for owner, beam in scored if owner is tree], config.beam_spread)
+            _prune(tree, [beam for owner, beam in rated if owner is tree], config.beam_spread)
     for tree in trees:
         tree.finished = sorted(tree.finished + tree.live, key=lambda beam: -fmean(beam.scores))
 
@@ -73,7 +85,7 @@ def search(engine: Engine, scorer: Scorer, trees: Sequence[Tree], config: EvalCo
 def _continuation(request: Request, beam: Beam, step_tokens: int, is_last: bool, place: tuple[int, ...]) -> Request:
     return replace(
         request,
-        chat=replace(request.chat, prefill="".join(step + STEP_BREAK for step in beam.steps)),
+        chat=replace(request.chat, prefill="".join(step + STEP_BREAK for step in beam.steps), thought=True),
         max_new_tokens=step_tokens * (4 if is_last else 1),
         stop="" if is_last else STEP_BREAK,
         seed=derive_seed(request.seed, place),

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ttrl.data.types import Question
+from ttrl.errors import UserError
+from ttrl.rewards import judges
 from ttrl.rewards.judges import Chain, Scorer, split_steps
 from ttrl.rewards.vote import vote
-from ttrl.rollouts.sampler import as_shown
+from ttrl.rollouts.policy import as_shown
 from ttrl.rollouts.types import Rollout
 
+Pools = Sequence[Sequence[Rollout]]
 Rule = Callable[[Question, Sequence[Rollout]], str | None]
-Selector = Callable[[Sequence[Question], Sequence[Sequence[Rollout]]], list[str | None]]
+Selector = Callable[[Sequence[Question], Pools], tuple[list[str | None], Pools]]  # the pools come back with any scores
 
 
 def majority(question: Question, rollouts: Sequence[Rollout]) -> str | None:
@@ -24,11 +28,37 @@ def confidence(question: Question, rollouts: Sequence[Rollout]) -> str | None:
     return vote(rollouts, [math.exp(rollout.logprob - best) for rollout in rollouts]).winner
 
 
-RULES: dict[str, Rule] = {"majority": majority, "confidence": confidence}
+@dataclass(frozen=True)
+class Judge:
+    """A selector that takes the chain which a model scores best."""
+
+    needs_prm: bool  # else it needs the policy's engine
+    scorer: Callable[[Any, bool], Scorer]  # from what it needs, and whether to score step by step
+
+
+SELECTORS = {
+    "majority": majority,
+    "confidence": confidence,
+    "critic": Judge(False, lambda engine, _: judges.Critic(engine)),
+    "prm": Judge(True, lambda prm, by_step: (judges.mean_over_steps if by_step else judges.as_one_step)(prm)),
+}
 
 
 def one_by_one(rule: Rule) -> Selector:
-    return lambda questions, pools: [rule(question, pool) for question, pool in zip(questions, pools, strict=True)]
+    def select(questions: Sequence[Question], pools: Pools) -> tuple[list[str | None], Pools]:
+        return [_as_answer(q, rule(q, pool)) for q, pool in zip(questions, pools, strict=True)], pools
+
+    return select
+
+
+def _as_answer(question: Question, chosen: object) -> str | None:
+    if chosen is None or not question.choices:
+        return None if chosen is None else str(chosen)
+    if chosen in question.letters:
+        return str(chosen)
+    if chosen in question.choices:
+        return question.letters[question.choices.index(chosen)]
+    raise UserError(f"The selector gave {chosen!r} for question {question.id}, which is no option's letter or text.")
 
 
 @dataclass(frozen=True)
@@ -38,24 +68,27 @@ class BestScored:
     scorer: Scorer
     skip_agreement: float
 
-    def __call__(self, questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) -> list[str | None]:
-        votes = [vote(pool) for pool in pools]
+    def __call__(self, questions: Sequence[Question], pools: Pools) -> tuple[list[str | None], Pools]:
+        votes, judged = [vote(pool) for pool in pools], [list(pool) for pool in pools]
         contenders = [
-            [rollout for rollout in pool if rollout.answer] if result.agreement < self.skip_agreement - 1e-9 else []
+            [at for at, r in enumerate(pool) if r.answer] if result.agreement < self.skip_agreement - 1e-9 else []
             for pool, result in zip(pools, votes, strict=True)
         ]
-        jobs = [(question, rollout) for question, some in zip(questions, contenders, strict=True) for rollout in some]
-        scores = self.scorer([_chain(question, rollout) for question, rollout in jobs]) if jobs else []
-        for (_, rollout), score in zip(jobs, scores, strict=True):
-            rollout.score = float(score)
-        return [
-            max(some, key=lambda rollout: rollout.score or 0.0).answer if some else result.winner
-            for some, result in zip(contenders, votes, strict=True)
+        jobs = [(q, pool, at) for q, pool, some in zip(questions, judged, contenders, strict=True) for at in some]
+        scores = judges.scored(self.scorer, [_chain(question, pool[at]) for question, pool, at in jobs])
+        for (_, pool, at), score in zip(jobs, scores, strict=True):
+            pool[at] = replace(pool[at], score=score)
+        answers = [
+            max((pool[at] for at in some), key=lambda rollout: rollout.score or 0.0).answer if some else result.winner
+            for pool, some, result in zip(judged, contenders, votes, strict=True)
         ]
+        return answers, judged
 
 
 def _chain(question: Question, rollout: Rollout) -> Chain:
     text = rollout.text
     if rollout.repaired and rollout.answer:  # the scorer should judge the answer that would be taken
-        text += f"\n\nAnswer: {as_shown(question, rollout.answer, rollout.shift)}"
+        text += (
+            f"\n\nAnswer: {as_shown(question, rollout.answer, rollout.shift) if question.choices else rollout.answer}"
+        )
     return Chain(question.rotated(rollout.shift), split_steps(text))

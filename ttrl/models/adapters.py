@@ -2,19 +2,23 @@
 
 import contextlib
 import hashlib
-import json
+import logging
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import peft
+import safetensors
 import torch
 
 from ttrl.errors import UserError
+from ttrl.models.adapter_folder import read_adapter_config
 from ttrl.models.load import LoadedModel
 from ttrl.models.lora import use_lean_lora
+
+logger = logging.getLogger(__name__)
 
 
 def lora_config(model: LoadedModel, rank: int, alpha: int, dropout: float) -> peft.LoraConfig:
@@ -39,31 +43,13 @@ def _is_linear(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.Linear)
 
 
-def find_adapter(name: str) -> Path:
-    """The folder of an adapter that is given as a folder, a run folder or a Hub id."""
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        try:
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["adapter_*"]))
-        except (OSError, ValueError) as error:
-            raise UserError(f"The adapter {name} is neither a folder nor a reachable Hub id.") from error
-    for candidate in (folder, folder / "adapter"):
-        if (candidate / "adapter_config.json").is_file():
-            return candidate.resolve()
-    raise UserError(f"{name} holds no adapter: adapter_config.json is missing.")
-
-
-def _settings(adapter: Path) -> dict[str, Any]:
-    return json.loads((adapter / "adapter_config.json").read_bytes())
-
-
 def rank_of(adapter: Path) -> int:
-    return _settings(adapter)["r"]
+    return read_adapter_config(adapter)["r"]
 
 
 def check_base(adapter: Path, model_name: str) -> None:
     """Refuse an adapter that was trained on another model. Equal shapes would let it load, and mislead."""
-    base = _settings(adapter).get("base_model_name_or_path")
+    base = read_adapter_config(adapter).get("base_model_name_or_path")
     if base and not _same_checkpoint(base, model_name):
         raise UserError(
             f"The adapter {adapter} was trained on {base}, not on {model_name}. Pass --model {base}; or, if these are "
@@ -85,11 +71,37 @@ def _short_name(name: str) -> str:
 
 
 def load_adapter(model: LoadedModel, adapter: Path, trainable: bool = False) -> None:
+    """Whole or not at all. PEFT only warns of the weights that it finds no place for, or lacks."""
     try:
-        model.module = peft.PeftModel.from_pretrained(model.module, adapter, is_trainable=trainable).eval()
-    except (RuntimeError, ValueError) as error:
+        with warnings.catch_warnings(action="ignore"):
+            module = peft.PeftModel.from_pretrained(model.module, adapter, is_trainable=trainable).eval()
+        stored = peft.load_peft_weights(str(adapter), device="cpu")
+    except (OSError, RuntimeError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"The adapter {adapter} does not fit this model: {str(error)[:300]}") from error
+    wanted = weights_of(module)
+    missing, stray = wanted.keys() - stored.keys(), {name for name in stored if "lora_" in name} - wanted.keys()
+    if missing or stray:
+        raise UserError(
+            f"The adapter {adapter} does not fit this model: it lacks {len(missing)} of {len(wanted)} weights, and "
+            f"{len(stray)} of its own have no place (such as {min(stray or missing)})."
+        )
+    if not all(weight.isfinite().all() for weight in stored.values()):
+        raise UserError(f"The adapter {adapter} has weights that are not finite.")
+    model.module = module
+    ready_adapter(model, trainable)
+
+
+def ready_adapter(model: LoadedModel, trainable: bool) -> None:
     use_lean_lora(model.module)
+    decoder = model.decoder.model.get_submodule(model.prompter.family.decoder)
+    reached = {id(w) for part in (decoder, model.decoder.model.get_output_embeddings()) for w in part.parameters()}
+    weights = [weight for name, weight in model.module.named_parameters() if "default" in name.split(".")]
+    for weight in weights:
+        weight.requires_grad_(trainable and id(weight) in reached)
+    if outside := sum(id(weight) not in reached for weight in weights):
+        model.decoder.encoder.forget()
+        if trainable:
+            logger.warning("%d of the adapter's weights lie in the vision tower. They apply, and stay frozen.", outside)
 
 
 def save_adapter(model: LoadedModel, folder: Path) -> None:
@@ -112,7 +124,7 @@ def use_initial_adapter(model: LoadedModel, start: Path | None) -> Iterator[None
         with model.module.disable_adapter():
             yield
         return
-    current = {name: weight.clone() for name, weight in _weights(model).items()}
+    current = {name: weight.clone() for name, weight in weights_of(model.module).items()}
     restore_adapter(model, start)
     try:
         yield
@@ -120,5 +132,5 @@ def use_initial_adapter(model: LoadedModel, start: Path | None) -> Iterator[None
         peft.set_peft_model_state_dict(model.module, current)
 
 
-def _weights(model: LoadedModel) -> dict[str, torch.Tensor]:
-    return peft.get_peft_model_state_dict(model.module, save_embedding_layers=False)
+def weights_of(module: Any) -> dict[str, torch.Tensor]:
+    return peft.get_peft_model_state_dict(module, save_embedding_layers=False)

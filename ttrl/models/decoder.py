@@ -1,10 +1,13 @@
 """Calls the stock decoder layers one at a time, which is what layer reuse and prefix sharing both need."""
 
+import contextlib
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -133,7 +136,8 @@ class Decoder:
         """One layer over a whole pack, from an empty memory."""
         memory: PackMemory
         if self.kinds[index] == LINEAR:
-            hidden, memory = self._run_recurrent(index, hidden, frame)
+            with self._differentiable(index):
+                hidden, memory = self._run_recurrent(index, hidden, frame)
         else:
             memory = KeyValues()
             hidden = self.call_layer(index, hidden, frame.attention, memory)
@@ -141,6 +145,13 @@ class Decoder:
             added = frame.deepstack[index].to(self.dtype)
             hidden = hidden + torch.zeros_like(hidden).masked_scatter(frame.is_image[..., None], added)
         return hidden, memory
+
+    def _differentiable(self, index: int) -> contextlib.AbstractContextManager[Any]:
+        """A run of one token takes the layer's decoding kernel, and flash-linear-attention's has no backward."""
+        if not torch.is_grad_enabled():
+            return contextlib.nullcontext()
+        source = sys.modules[type(self.layers[index]).__module__]
+        return mock.patch.object(source, "torch_recurrent_gated_delta_rule", source.torch_chunk_gated_delta_rule)
 
     def _run_recurrent(self, index: int, hidden: Tensor, frame: Frame) -> tuple[Tensor, dict[Run, Recurrence]]:
         # No mask can hide one branch from a recurrence, so each run starts from the state that its parent left.
@@ -168,21 +179,3 @@ class Decoder:
         logits = self.model.get_output_embeddings()(self._norm(hidden)).float()
         cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
-
-    @torch.no_grad()
-    def check_against_stock(self) -> None:
-        """Refuse a model whose own forward does something between the layers that this class does not."""
-        prompt = Prompt(tuple(range(10, 16)))
-        expected = self.model(input_ids=torch.tensor([prompt.ids], device=self.device), use_cache=False).logits.float()
-        try:
-            frame = self.frame([prompt])
-            hidden = self.embed(frame)
-            for index in range(len(self.layers)):
-                hidden, memory = self.run_layer(index, hidden, frame)
-                if isinstance(memory, KeyValues) and not memory.length:
-                    raise AttributeError(f"layer {index + 1} keeps no keys of its own")
-            error = (self.logits(hidden) - expected).norm() / expected.norm()
-        except (AttributeError, TypeError, IndexError) as failure:
-            raise unknown_layout(self.model.config, str(failure)) from failure
-        if not error < 0.02:
-            raise unknown_layout(self.model.config, "calling its layers in order does not give its logits")

@@ -19,6 +19,11 @@ def _internvl_budget(image_processor: Any, max_pixels: int) -> dict[str, Any]:
     return {"crop_to_patches": tiles > 1, "max_patches": min(tiles, image_processor.max_patches)}
 
 
+def _qwen_limit(image_processor: Any, max_pixels: int) -> dict[str, Any]:
+    size = image_processor.size
+    return {"size": {"shortest_edge": min(size["shortest_edge"], max_pixels), "longest_edge": max_pixels}}
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -27,6 +32,8 @@ class Family:
     default_max_pixels: int = 1_003_520
     # Processors that tile enlarge an image first, so shrinking it is not enough to keep them within the budget.
     image_settings: Callable[[Any, int], dict[str, Any]] = lambda _processor, _max_pixels: {}
+    # What holds a processor of the other kind to the budget, where ttrl is not there to shrink the image.
+    image_limit: Callable[[Any, int], dict[str, Any]] = lambda _processor, _max_pixels: {}
     grid_positions: bool = False  # M-RoPE: an image token has a row and a column
     images_attend_both_ways: bool = False
 
@@ -36,10 +43,10 @@ TEXT = Family("text", "model", sees_images=False)
 FAMILIES = {
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,
-    "qwen2_5_vl": Family("Qwen2.5-VL", grid_positions=True),
-    "qwen3_vl": Family("Qwen3-VL", grid_positions=True),
-    "qwen3_5": Family("Qwen3.5", grid_positions=True),
-    "internvl": Family("InternVL3 (-hf)", image_settings=_internvl_budget),
+    "qwen2_5_vl": Family("Qwen2.5-VL", image_limit=_qwen_limit, grid_positions=True),
+    "qwen3_vl": Family("Qwen3-VL", image_limit=_qwen_limit, grid_positions=True),
+    "qwen3_5": Family("Qwen3.5", image_limit=_qwen_limit, grid_positions=True),
+    "internvl": Family("InternVL3 (-hf)", default_max_pixels=12 * 448 * 448, image_settings=_internvl_budget),
     "gemma3": Family("Gemma 3", images_attend_both_ways=True),
 }
 

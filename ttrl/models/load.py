@@ -8,12 +8,20 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ttrl.errors import UserError
+from ttrl.models.check import check_against_stock
 from ttrl.models.decoder import Decoder
 from ttrl.models.encoder import ImageEncoder
 from ttrl.models.families import family_of
 from ttrl.models.prompts import Prompter
+from ttrl.models.store import Store
+
+
+def steady_attention() -> contextlib.AbstractContextManager[Any]:
+    """Without cuDNN's kernel, which builds a graph for every new shape. Nearly each of our calls has one."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @dataclass
@@ -30,20 +38,26 @@ class LoadedModel:
         if was_training:
             self.module.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), steady_attention():
                 yield
         finally:
             if was_training:
                 self.module.train()
 
 
-def load_prompter(name: str, **settings: Any) -> Prompter:
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[None]:
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        loader = transformers.AutoProcessor if family_of(config).sees_images else transformers.AutoTokenizer
-        processor = loader.from_pretrained(name, trust_remote_code=False)
+        yield
     except (OSError, ValueError) as error:
         raise UserError(f"The model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+
+
+def load_prompter(name: str, processor: Any = None, **settings: Any) -> Prompter:
+    with loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        loader = transformers.AutoProcessor if family_of(config).sees_images else transformers.AutoTokenizer
+        processor = processor or loader.from_pretrained(name, trust_remote_code=False)
     return Prompter(config, processor, **settings)
 
 
@@ -55,33 +69,57 @@ def resolve_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
+def auto_class(prompter: Prompter) -> Any:
+    return (
+        transformers.AutoModelForImageTextToText if prompter.family.sees_images else transformers.AutoModelForCausalLM
+    )
+
+
+def attention_for(config: Any) -> str:
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else "sdpa"
+
+
+def weight_bytes(prompter: Prompter, dtype: str) -> int:
+    with torch.device("meta"):
+        count = auto_class(prompter).from_config(prompter.config).num_parameters()
+    return count * (4 if dtype == "float32" else 2)
+
+
 def load_model(
-    name: str, prompter: Prompter, device: torch.device, dtype: str = "auto", quantize: str | None = None
+    name: str,
+    prompter: Prompter,
+    device: torch.device,
+    dtype: str = "auto",
+    quantize: str | None = None,
+    store: Store | None = None,
 ) -> LoadedModel:
     precision = getattr(torch, resolve_dtype(dtype, device))
     options: dict[str, Any] = {"dtype": precision, "device_map": {"": device}}
-    if getattr(prompter.config.get_text_config(), "attn_logit_softcapping", None):
+    if attention_for(prompter.config) == "eager":
         options["attn_implementation"] = "eager"
     if quantize:
         options["quantization_config"] = _four_bit(precision)
-    sees_images = prompter.family.sees_images
-    loader = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
-    try:
-        module = loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise UserError(f"The model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
-    return wrap_model(module, prompter)
+    with loading(name):
+        module = auto_class(prompter).from_pretrained(name, trust_remote_code=False, **options)
+    return wrap_model(module, prompter, store)
 
 
-def wrap_model(module: Any, prompter: Prompter) -> LoadedModel:
+def base_of(module: Any) -> Any:
+    """The transformers model, also from inside a PEFT wrapper."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def wrap_model(module: Any, prompter: Prompter, store: Store | None = None) -> LoadedModel:
     module.eval().requires_grad_(False)
     for part in module.modules():
         if hasattr(part, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack 4-bit weights at their first eval-mode call, into a form with no backward.
             part.support_avx512bf16_for_cpu = False
-    decoder = Decoder(module, prompter.family, ImageEncoder(module, prompter))
-    decoder.check_against_stock()
-    ends = module.generation_config.eos_token_id
+    base = base_of(module)
+    decoder = Decoder(base, prompter.family, ImageEncoder(base, prompter, store))
+    with steady_attention():
+        check_against_stock(decoder, prompter)
+    ends = base.generation_config.eos_token_id
     end_ids = {*(ends if isinstance(ends, list) else [ends]), prompter.tokenizer.eos_token_id} - {None}
     return LoadedModel(module, prompter, decoder, sorted(end_ids))
 

@@ -92,6 +92,13 @@ class Pack:
         view.runs_of = {name: self.runs_of[prompt] for name, prompt in names.items()}
         return view
 
+    def is_reply(self) -> Tensor:
+        mask = torch.zeros(self.ids.numel(), dtype=torch.bool)
+        for prompt in self.runs_of:
+            if prompt.replied:
+                mask[self.slots(prompt)[-prompt.replied :]] = True
+        return mask.view_as(self.ids)
+
     def run_slots(self, run: Run) -> Tensor:
         start = run.lane * self.width + run.start
         return torch.arange(start, start + run.length)

@@ -1,6 +1,8 @@
 """From a chat to token ids, through the checkpoint's own template. Needs no weights."""
 
+import functools
 import hashlib
+import io
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +18,14 @@ from ttrl.models.families import family_of
 _PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 _PLACEHOLDER = re.compile(r"image|img|video|vision|row_\d+_col_", re.IGNORECASE)
 _ZERO_WIDTH_SPACE = "\u200b"
+_END_OF_THINKING = "\n</think>\n\n"
+
+
+@functools.cache
+def plain_picture(colour: str, width: int, height: int) -> Picture:
+    buffer = io.BytesIO()
+    Image.new("RGB", (width, height), colour).save(buffer, "PNG")
+    return Picture(f"<{colour}>", buffer.getvalue)
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Chat:
     images: tuple[Picture, ...] = ()
     system: str = ""
     prefill: str = ""  # the start of the reply, which the model continues
+    thought: bool = False  # the prefill is the model's own writing, from inside any thinking block that it opens with
 
 
 @dataclass(frozen=True)
@@ -33,14 +44,15 @@ class Prompt:
     ids: tuple[int, ...] = field(compare=False)
     images: tuple[Picture, ...] = field(default=(), compare=False)
     group: str = ""  # prompts of one group may share the work for their common prefix
+    replied: int = field(default=0, compare=False)  # how many of the last ids belong to the reply
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
         content = repr((self.ids, [image.digest for image in self.images]))
         object.__setattr__(self, "key", hashlib.sha256(content.encode()).hexdigest()[:32])
 
-    def extended(self, ids: Iterable[int]) -> "Prompt":
-        return Prompt((*self.ids, *ids), self.images, self.group)
+    def extended(self, ids: tuple[int, ...]) -> "Prompt":
+        return Prompt((*self.ids, *ids), self.images, self.group, self.replied + len(ids))
 
 
 class Prompter:
@@ -74,11 +86,20 @@ class Prompter:
         self.placeholder_ids: list[int] = sorted(named | by_text)
 
         self._processed: Lru[tuple[str, dict[str, Any]]] = Lru(16)
-        self._expansions: Lru[str] = Lru(1024)
+        self.expansions: Lru[str] = Lru(1024)  # by digest, the text that stands for a picture
         self._prompts: Lru[Prompt] = Lru(256)
         opening = self._render(Chat(("?",)))
         self.opens_think_block = opening.rstrip().endswith("<think>")
         self._gap = "" if opening[-1].isspace() else " "  # SmolVLM's template ends in "Assistant:"
+        self.end_of_turn = self._find_end_of_turn()
+
+    def _find_end_of_turn(self) -> int:
+        """Gemma's is not its tokenizer's end of text."""
+        turns = [self.message("user", "?"), self.message("assistant", "\a")]
+        closing = self.processor.apply_chat_template(turns, tokenize=False).rpartition("\a")[2]
+        added = self.tokenizer.added_tokens_decoder
+        ids = self.tokenizer.encode(closing, add_special_tokens=False)
+        return next((token for token in ids if token in added and added[token].special), self.tokenizer.eos_token_id)
 
     def messages(self, chat: Chat) -> list[dict[str, Any]]:
         """The turns, with control tokens that were typed in them made harmless. The prefill is not among them."""
@@ -93,8 +114,13 @@ class Prompter:
         return {"role": role, "content": [{"type": "text", "text": text}] if self.family.sees_images else text}
 
     def prefill(self, chat: Chat) -> str:
-        # It is the model's own text, so its think tags stay live.
-        return _defuse(self._special, chat.prefill.lstrip(" "))
+        closing = _END_OF_THINKING if self.opens_think_block and not self.starts_thinking(chat) else ""
+        # It may be the model's own text, so its think tags stay live.
+        return closing + _defuse(self._special, chat.prefill.lstrip(" "))
+
+    def starts_thinking(self, chat: Chat) -> bool:
+        """Some templates always open a thinking block. A cue such as "Answer:" must come after its end."""
+        return self.opens_think_block and (chat.thought or not chat.prefill)
 
     def _render(self, chat: Chat) -> str:
         options = {"enable_thinking": self.thinking} if "enable_thinking" in self.processor.chat_template else {}
@@ -118,18 +144,41 @@ class Prompter:
         ids = self.tokenizer.encode(text, add_special_tokens=self.family.sees_images and not has_start)
         return Prompt(tuple(ids), chat.images, group)
 
-    def first_token(self, chat: Chat, word: str) -> int:
-        """The token with which the reply to `chat` would say `word`."""
-        gap = ("" if chat.prefill[-1].isspace() else " ") if chat.prefill else self._gap
-        return self.tokenizer.encode(gap + word, add_special_tokens=False)[-1]
+    def stock_inputs(self, chat: Chat, *more_ids: int) -> Any:
+        """For the model's own `forward` and `generate`."""
+        import torch
+        import transformers
 
-    def pixels(self, picture: Picture) -> dict[str, Any]:
-        return self._processed_picture(picture)[1]
+        if chat.images:
+            text, images = self.text(chat), [[image.load(self.max_pixels) for image in chat.images]]
+            options = {"add_special_tokens": not text.startswith(self.tokenizer.bos_token or "\0")}
+            inputs = self.processor(images, [text], return_tensors="pt", **options, **self.image_settings)
+        else:
+            ids = torch.tensor([self.prompt(chat).ids])
+            inputs = transformers.BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        more = torch.tensor([more_ids], dtype=torch.long)
+        fills = {"input_ids": more, "attention_mask": more * 0 + 1, "token_type_ids": more * 0}
+        for name in inputs:
+            if (fill := fills.get(name.removeprefix("mm_"))) is not None:
+                inputs[name] = torch.cat([inputs[name], fill], dim=1)
+        return inputs
+
+    def continuation(self, chat: Chat, words: str) -> tuple[int, ...]:
+        """The tokens with which the reply to `chat` would say `words`."""
+        gap = ("" if chat.prefill[-1].isspace() else " ") if chat.prefill else self._gap
+        # After a colon, since some tokenizers put a space of their own at the start of a text.
+        before = self.tokenizer.encode(":", add_special_tokens=False) if gap else []
+        ids = self.tokenizer.encode(":" * bool(gap) + gap + _defuse(self._control, words), add_special_tokens=False)
+        return tuple(ids[len(before) :])
+
+    def first_token(self, chat: Chat, word: str) -> int:
+        return self.continuation(chat, word)[-1]
 
     def _expansion(self, picture: Picture) -> str:
-        return self._expansions.get(picture.digest, lambda: self._processed_picture(picture)[0])
+        return self.expansions.get(picture.digest, lambda: self.processed(picture)[0])
 
-    def _processed_picture(self, picture: Picture) -> tuple[str, dict[str, Any]]:
+    def processed(self, picture: Picture) -> tuple[str, dict[str, Any]]:
+        """The text that stands for the picture, and the vision tower's inputs."""
         return self._processed.get(picture.digest, lambda: self._process(picture.load(self.max_pixels)))
 
     def _process(self, image: Image.Image) -> tuple[str, dict[str, Any]]:

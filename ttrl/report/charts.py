@@ -49,7 +49,7 @@ def _smoothed(curve: Sequence[Mapping[str, Any]], name: str, average: Average = 
 
 def charts(summary: Mapping[str, Any]) -> list[Chart]:
     made = []
-    if len(coverage := summary.get("coverage", [])) > 1:
+    if len(coverage := summary.get("coverage", [])) > 1 and summary["command"] == "eval":
         names = {
             "unbiased": "pass@k",
             "in_order": "pass@k in pool order",

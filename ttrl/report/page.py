@@ -9,101 +9,136 @@ import jinja2
 import yaml
 
 from ttrl.data.scoring import is_correct
-from ttrl.data.types import Gold, Question
-from ttrl.eval.metrics import without_repair
+from ttrl.data.types import Question
+from ttrl.journal import Shares
+from ttrl.predictions import name_of
 from ttrl.report import charts, tables
+from ttrl.report.answers import check_queue, same
 from ttrl.rewards.vote import vote
-from ttrl.rollouts.types import Rollout
-from ttrl.runs.records import MAX_THUMBNAILS, Records
+from ttrl.rollouts.types import Entry
+from ttrl.runs.records import Records
 
 _TEXT_BUDGET = 20_000_000  # characters of replies on one page; rollouts.jsonl has the rest
 
 
 def render_page(records: Records, summary: Mapping[str, Any]) -> str:
     loader = jinja2.PackageLoader("ttrl.report", "assets")
-    template = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(
-        "page.html"
-    )
-    scored = records.predictions or records.phases["after"]
-    shown = [question for question in records.data.questions if question.id in scored]
-    shown.sort(key=lambda question: question.id not in records.phases["train"])
-    replies = sum(len(pools.get(q.id, ())) for q in shown[:MAX_THUMBNAILS] for pools in records.phases.values())
-    thumbnails, longest = records.thumbnails(), max(200, _TEXT_BUDGET // max(1, replies))
-    cards = [_card(records, q, longest) | {"images": thumbnails.get(q.id, [])} for q in shown[:MAX_THUMBNAILS]]
-    return template.render(
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    queue = check_queue(records)
+    queued, thumbnails = set(queue), records.thumbnails()
+    shown = [question for question in records.data.questions if question.id in queued]
+    replies = sum(len(pools.get(question.id, ())) for question in shown for pools in records.phases.values())
+    lists = {choices: number for number, choices in enumerate(dict.fromkeys(question.choices for question in shown))}
+    cards = [
+        _Card(records, question, max(200, _TEXT_BUDGET // max(1, replies))).build()
+        | {"images": thumbnails.get(question.id, []), "list": lists[question.choices]}
+        for question in shown
+    ]
+    inputs = records.state.identity.inputs
+    return environment.get_template("page.html").render(
         name=records.path.name,
         summary=summary,
         headline=tables.headline(summary),
+        classes=tables.by_class(summary),
         details=tables.details(summary),
+        glossary=tables.GLOSSARY,
         charts=charts.charts(summary),
         frame=charts,
-        settings=yaml.safe_dump(records.settings, sort_keys=False, allow_unicode=True),
-        model=records.settings["model"],
-        cards=sorted(cards, key=lambda card: "trained on" in card["tags"]),
-        hidden=len(shown) - len(cards),
+        settings=records.settings,
+        settings_text=yaml.safe_dump(records.settings, sort_keys=False, allow_unicode=True),
+        hidden=len(records.predictions) - len(cards),
+        data={
+            "cards": sorted(cards, key=lambda card: "trained on" in card["tags"]),
+            "lists": list(lists),
+            "queue": queue,
+            "gallery": "classes" in summary,
+            "storage": inputs["data's questions"][:16] + inputs["data's images"][:16],
+            "given": {
+                q.id: {"answer": name_of(q, row["answer"]), "drawn": row["drawn"]}
+                for q in records.data.questions
+                if (row := records.answers.get(q.id))
+            },
+        },
         nonce=secrets.token_urlsafe(16),
     )
 
 
-def _card(records: Records, question: Question, longest: int) -> dict[str, Any]:
-    gold, phases = records.data.key.get(question.id), records.phases
+class _Card:
+    """One question, with every answer by name."""
 
-    def pool(title: str, rollouts: Sequence[Rollout]) -> dict[str, Any]:
-        return {"title": title, "vote": _tally(rollouts), "rollouts": [_reply(r, gold, longest) for r in rollouts]}
+    def __init__(self, records: Records, question: Question, longest: int) -> None:
+        self._records, self._question, self._longest = records, question, longest
+        self._gold = records.data.key.get(question.id)
 
-    if records.command == "eval":
-        rollouts = phases["eval"].get(question.id, [])
-        # What the pool and its selector did for the question, against taking the first reply as it was written.
-        first = without_repair({"": rollouts[:1]})[""]
-        answers = {
-            "First reply": first[0].answer if first else None,
-            "Selected": records.predictions[question.id]["answer"],
-        }
-        pools = [pool("Rollouts", rollouts)]
-    else:
-        answers = {phase.title(): phases[phase][question.id][0].answer for phase in ("before", "after")}
-        titles = {"before": "Before", "after": "After", "vote": "Base model's pool"}
-        pools = [
-            pool(title, phases[name][question.id]) for name, title in titles.items() if question.id in phases[name]
+    def _answer(self, answer: str | None) -> list[Any]:
+        return [name_of(self._question, answer), is_correct(answer, self._gold) if self._gold else None]
+
+    def _tally(self, shares: Shares, leader: str | None = None) -> list[tuple[str | None, float]]:
+        ranked = sorted(shares, key=lambda answer: (answer != leader, -shares[answer]))
+        return [(name_of(self._question, answer), round(shares[answer], 3)) for answer in ranked[:5]]
+
+    def _pool(self, title: str, entries: Sequence[Entry]) -> dict[str, Any]:
+        result = vote(entries)
+        replies = [
+            self._reply(entry) for entry in entries if entry.tokens or not entry.answer or entry.phase != "train"
         ]
-    visits = groupby(phases["train"].get(question.id, []), lambda rollout: (rollout.epoch or 0, rollout.step))
-    history = [pool(f"Epoch {epoch + 1}, step {step}", list(group)) for (epoch, step), group in visits]
+        return {"title": title, "vote": self._tally(result.shares, result.winner), "replies": replies}
 
-    old, new = answers.values()
-    tags = ["changed"] * (old != new) + ["unreadable"] * (new is None) + ["trained on"] * bool(history)
-    if gold:
-        was, now = is_correct(old, gold), is_correct(new, gold)
-        tags += ["wrong"] * (not now) + ["fixed"] * (now and not was) + ["broken"] * (was and not now)
-    return {
-        "id": question.id,
-        "text": _shorten(question.text, max(longest, 2000)),
-        "choices": [] if question.options_in_image else question.choices,
-        "answers": [[label, answer, is_correct(answer, gold) if gold else None] for label, answer in answers.items()],
-        "gold": " or ".join(gold.accepted) if gold else None,
-        "tags": tags,
-        "pools": pools,
-        "history": history,
-    }
+    def _reply(self, entry: Entry) -> list[Any]:
+        notes = [
+            entry.path != "standard" and f"layers {entry.path}",
+            entry.shift and f"list began with {self._question.choices[entry.shift]}",
+            entry.truncated and "cut off",
+            entry.repaired and "answer forced",
+            entry.score is not None and f"score {entry.score:.2f}",
+            entry.reward is not None and f"reward {entry.reward:.2g}",
+        ]
+        text = f"[Description] {entry.description}\n\n{entry.text}" if entry.description else entry.text
+        shown = _shorten(text.strip(), self._longest)
+        return [*self._answer(entry.answer), shown, ", ".join(str(note) for note in notes if note)]
 
+    def build(self) -> dict[str, Any]:
+        records, question, gold = self._records, self._question, self._gold
+        row = records.predictions[question.id]
+        pools = {phase: found[question.id] for phase, found in records.phases.items() if question.id in found}
+        votes = {"Vote": self._tally(row["shares"], row["answer"])}
+        if records.command == "train":
+            answers = {"Untrained": pools["before"][0].answer, "Adapter": pools["after"][0].answer}
+            titles = {"before": "Untrained model", "after": "Adapter", "vote": "Untrained model's pool"}
+            untrained = row.get("untrained") or vote(pools.get("vote", [])).shares
+            votes = {"Vote before": self._tally(untrained), "Vote after": votes["Vote"]}
+        else:
+            first = next(iter(pools.get("eval", ())), None)
+            answers = {"First reply": None if not first or first.repaired else first.answer, "Label": row["answer"]}
+            titles = {"eval": "Replies"}
+        visits = groupby(pools.get("train", []), lambda entry: (entry.epoch or 0, entry.step))
+        history = [self._pool(f"Epoch {epoch + 1}, step {step}", list(group)) for (epoch, step), group in visits]
 
-def _tally(rollouts: Sequence[Rollout]) -> list[tuple[str, float]]:
-    result = vote(rollouts)
-    ranked = sorted(result.shares, key=lambda answer: (answer != result.winner, -result.shares[answer]))
-    return [(answer, round(result.shares[answer], 3)) for answer in ranked]
-
-
-def _reply(rollout: Rollout, gold: Gold | None, longest: int) -> list[Any]:
-    notes = [
-        rollout.path,
-        rollout.shift and f"options from {chr(ord('A') + rollout.shift)}",
-        rollout.truncated and "cut off",
-        rollout.repaired and "repaired",
-        rollout.score is not None and f"score {rollout.score:.2f}",
-        rollout.reward is not None and f"reward {rollout.reward:.2g}",
-    ]
-    text = f"[Description] {rollout.description}\n\n{rollout.text}" if rollout.description else rollout.text
-    mark = is_correct(rollout.answer, gold) if gold else None
-    return [rollout.answer, mark, _shorten(text.strip(), longest), ", ".join(str(note) for note in notes if note)]
+        old, new = answers.values()
+        leading = list(row["shares"].values())[:2]
+        tags = {
+            "changed by training" if records.command == "train" else "not the first reply": not same(old, new),
+            "unreadable": new is None,
+            "tie": len(leading) == 2 and abs(leading[0] - leading[1]) < 1e-6,
+            "trained on": bool(history),
+        }
+        if gold:
+            was, now = is_correct(old, gold), is_correct(new, gold)
+            tags |= {"wrong": not is_correct(row["answer"], gold), "fixed": now and not was, "broken": was and not now}
+        return {
+            "id": question.id,
+            "text": _shorten(question.text, max(self._longest, 2000)),
+            "label": self._answer(row["answer"]),
+            "confidence": row["confidence"],
+            "answers": [
+                [title, *self._answer(answer)] for title, answer in (answers | {"Label": row["answer"]}).items()
+            ],
+            "gold": " or ".join(name_of(question, answer) or "" for answer in gold.accepted) if gold else None,
+            "tags": [tag for tag, applies in tags.items() if applies],
+            "votes": [[title, tally] for title, tally in votes.items() if tally],
+            "pools": [self._pool(title, pools[phase]) for phase, title in titles.items() if phase in pools],
+            "history": history,
+        }
 
 
 def _shorten(text: str, longest: int) -> str:

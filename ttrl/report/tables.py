@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ttrl.eval.metrics import SMALL_CELL
+from ttrl.report.metrics import SMALL_CELL
 
 Summary = Mapping[str, Any]
 
@@ -12,14 +13,27 @@ _LABELS = {
     "greedy": "Greedy accuracy",
     "majority": "Majority vote",
     "selected": "Selector",
+    "without_neighbours": "  without neighbours",
+    "alone": "  each question's own pool",
     "benchmark": "The benchmark's own score",
     "within_5%": "Within 5%",
     "within_10%": "Within 10%",
     "unreadable": "Unreadable replies",
     "truncated": "Cut-off replies",
     "agreement": "Agreement with the vote",
-    "diversity": "1 - Self-BLEU",
+    "diversity": "Variety of wording",
     "samples_saved": "Samples saved by stopping early",
+}
+_METHODS = {"sc": "a vote of several replies", "cot": "one chain of thought", "zero-shot": "one direct reply"}
+GLOSSARY = {
+    "Confidence": "The label's share of the vote. It orders the labels from doubtful to sure, and is no probability.",
+    "Vote": "Each question's replies, and by --consult the options' names, a blank picture and look-alike photos.",
+    "Greedy": "The model's likeliest reply, with no sampling and no vote.",
+    "sc": "Self-consistency: a vote of several replies.",
+    "pass@k": "How often at least one of k replies is right.",
+    "KL": "How far the adapter has moved the model's probabilities. At 0 it is the starting model.",
+    "Variety of wording": "1 - Self-BLEU: how little of each reply's wording recurs in the others.",
+    "Fixed, broken": "Wrong before and right after, or the reverse. In an evaluation, before is the first reply.",
 }
 
 
@@ -29,6 +43,18 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+    last_is_text: bool = False
+
+    def without_blanks(self) -> "Table":
+        kept = [at for at in range(len(self.header)) if not at or any(row[at] for row in self.rows)]
+        rows = [[row[at] for at in kept] for row in self.rows]
+        return Table(
+            self.title,
+            [self.header[at] for at in kept],
+            rows,
+            self.note,
+            self.last_is_text and kept[-1] == len(self.header) - 1,
+        )
 
 
 def percent(value: float | None) -> str:
@@ -44,32 +70,32 @@ def _points(difference: float, interval: Sequence[float] | None = None) -> str:
 
 
 def headline(summary: Summary) -> Table:
-    return _before_and_after(summary) if summary["command"] == "train" else _evaluation(summary)
+    return (_before_and_after(summary) if summary["command"] == "train" else _evaluation(summary)).without_blanks()
 
 
 def _before_and_after(summary: Summary) -> Table:
     before, after, change = summary["before"], summary["after"], summary["change"]
-    rows = []
+    rows, notes = [], []
     if summary["labelled"]:
-        gain = _points(change["difference"], change["interval"])
-        rows.append([_LABELS["greedy"], percent(before["greedy"]), percent(after["greedy"]), gain])
-        rows.append(["  from replies that became readable", "", "", _points(change["from_readability"])])
-        rows.append(["  from answers that changed", "", "", _points(change["from_changed_answers"])])
-    if "majority" in before:
-        rows.append(["Base model's majority vote", percent(before["majority"]), "", ""])
-    labels = _LABELS | {"agreement": "Agreement with the base vote"}
-    rows += [[labels[name], percent(before[name]), percent(after[name]), ""] for name in after if name != "greedy"]
-    rows.append(["Answers changed", "", "", str(change["answers_changed"])])
+        figures = (before["greedy"], before.get("majority"), after["greedy"])
+        rows.append(["Accuracy", *map(percent, figures), _points(change["difference"], change["interval"])])
+    if summary["labelled"] and (before["unreadable"] or after["unreadable"]):
+        rows.append(["  from replies that became readable", "", "", "", _points(change["from_readability"])])
+        rows.append(["  from answers that changed", "", "", "", _points(change["from_changed_answers"])])
+    labels = _LABELS | {"agreement": "Agrees with that vote"}
+    shown = [name for name in after if name not in ("greedy", "majority") and (before[name] or after[name])]
+    rows += [[labels[name], percent(before[name]), "", percent(after[name]), ""] for name in shown]
+    rows.append(["Answers changed", "", "", "", str(change["answers_changed"])])
     if summary["labelled"]:
-        rows.append(["  fixed / broken", "", "", f"{change['fixed']} / {change['broken']}"])
-    note = (
-        f"{summary['left_out']} more were left out: they repeat a training image or question."
-        if summary["left_out"]
-        else ""
-    )
-    return Table(
-        f"{summary['questions']} {summary['scored_on']} questions", ["", "Before", "After", "Change"], rows, note
-    )
+        rows.append(["  fixed / broken", "", "", "", f"{change['fixed']} / {change['broken']}"])
+    if "majority" in after:
+        notes.append(f"The labels are the adapter's own wide vote, which gets {percent(after['majority'])}.")
+    if summary["left_out"]:
+        notes.append(
+            f"{summary['left_out']} more were neither trained on nor counted, such as twins of a training image."
+        )
+    header = ["", "Untrained", "Its vote", "Adapter", "Change"]
+    return Table(f"{summary['questions']} {summary['scored_on']} questions", header, rows, " ".join(notes))
 
 
 def _evaluation(summary: Summary) -> Table:
@@ -77,6 +103,8 @@ def _evaluation(summary: Summary) -> Table:
     last = summary["coverage"][-1] if summary["coverage"] else {}
     rows = []
     for name, value in metrics.items():
+        if name in ("diversity", "agreement", "pass@1", f"pass@{last.get('k')}") and summary["command"] == "predict":
+            continue
         if name in _LABELS or name in ("pass@1", f"pass@{last.get('k')}"):
             rows.append(
                 [
@@ -94,9 +122,18 @@ def _evaluation(summary: Summary) -> Table:
         f"{cost['layer_applications']:.0f} layer applications ({cost['passes']:.1f} passes)."
     )
     header = ["", "Value", "95% interval", "Without repair"][: 4 if unrepaired else 3]
-    return Table(
-        f"{summary['questions']} questions, {summary['method']}", header, [row[: len(header)] for row in rows], note
-    )
+    title = f"{summary['questions']} questions, {_METHODS.get(summary['method'], summary['method'])}"
+    return Table(title, header, [row[: len(header)] for row in rows], note)
+
+
+def by_class(summary: Summary) -> Table | None:
+    rows = [
+        [row["class"], str(row["predicted"]), str(row.get("true", "")), percent(row.get("accuracy"))]
+        + [", ".join(f"{name} {count}" for name, count in row.get("mistaken_for", {}).items())]
+        for row in summary.get("classes", [])
+    ]
+    header = ["Class", "Labelled so", "In the key", "Right", "Mistaken for"]
+    return Table("Classes", header, rows, last_is_text=True).without_blanks() if rows else None
 
 
 def _shares(rows: Sequence[Summary], label: str, columns: Sequence[str]) -> list[list[str]]:
@@ -150,6 +187,7 @@ def details(summary: Summary) -> list[Table]:
                 for t in trials
             ],
             "Agreement is with the standard path.",
+            last_is_text=True,
         ),
     ]
     for column, cells in summary["strata"].items():
@@ -163,18 +201,45 @@ def details(summary: Summary) -> list[Table]:
             [[name.replace("guard", "guard, within train"), f"{s:.1f}"] for name, s in summary["seconds"].items() if s],
         )
     )
-    return [table for table in tables if table.rows]
+    return [table.without_blanks() for table in tables if table.rows]
+
+
+def by_arm(result: Summary) -> Table:
+    def figure(arm: Summary, name: str, form: str) -> str:
+        return format(arm[name], form) if name in arm else ""
+
+    rows = [
+        [arm["arm"], str(arm["seeds"]), figure(arm, "questions", "d"), percent(arm.get("before"))]
+        + [f"{percent(arm.get('after'))} {'' if 'gain' in arm else _span(arm.get('interval'))}".strip()]
+        + [_points(arm["gain"], arm["gain_interval"]) if "gain" in arm else ""]
+        + [figure(arm, name, ".0f") for name in ("training_seconds", "updates", "tokens", "layer_applications")]
+        + [f"{arm['stopped']} stopped early" if arm.get("stopped") else ""]
+        for arm in result["arms"]
+    ]
+    rows += [[name, *[""] * 9, f"Did not finish: {reason}"] for name, reason in result["failures"].items()]
+    is_training = any("updates" in arm for arm in result["arms"])
+    header = ["Arm", "Seeds", "Questions", "Before", "After" if is_training else "Accuracy", "Gain"]
+    header += ["Training, s", "Updates", "Tokens", "Layers", "Note"]
+    note = "Means over seeds. Each 95% interval covers the questions, and the seeds where there are several."
+    return Table("Arms", header, rows, note, last_is_text=True).without_blanks()
 
 
 def comparison(result: Summary) -> list[Table]:
-    number = {run["run"]: str(at) for at, run in enumerate(result["runs"], start=1)}
+    """Pairs of runs are tested only where no arm has several seeds."""
+    if "pairs" not in result or any(arm["seeds"] > 1 for arm in result["arms"]):
+        return [by_arm(result)]
+    is_plain = not result["failures"] and not any("updates" in arm for arm in result["arms"])
+    return _side_by_side(result) if is_plain else [by_arm(result), _side_by_side(result)[1]]
+
+
+def _side_by_side(result: Summary) -> list[Table]:
     runs = [
-        [f"{number[run['run']]}. {run['run']}", percent(run.get("accuracy")), _span(run.get("interval"))]
+        [run["run"], percent(run.get("accuracy")), _span(run.get("interval"))]
         + [f"{run['calls']:.1f}", f"{run['tokens']:.1f}", f"{run['layer_applications']:.0f}"]
         for run in result["runs"]
     ]
     pairs = [
-        [f"{number[pair['from']]} to {number[pair['to']]}", str(pair["answers_changed"])]
+        [f"{Path(pair['from']).name} to {Path(pair['to']).name}", str(pair["answers_changed"])]
         + (
             [
                 str(pair["fixed"]),

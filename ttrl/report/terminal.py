@@ -4,12 +4,14 @@ import rich.box
 import rich.console
 import rich.table
 
+from ttrl.errors import printable
 from ttrl.report import tables
 from ttrl.report.tables import Summary, Table
+from ttrl.runs import files
 
 
-def _console() -> rich.console.Console:
-    return rich.console.Console(markup=False, emoji=False, highlight=False)
+def _say(text: str) -> None:
+    print(printable(text).encode(errors="backslashreplace").decode())
 
 
 def _print_table(table: Table) -> None:
@@ -19,20 +21,24 @@ def _print_table(table: Table) -> None:
             name or (table.title if not number else ""), justify="right" if number else "left", overflow="fold"
         )
     for row in table.rows:
-        grid.add_row(*row)
-    print(f"\n{table.title}" if table.header[0] else "")
-    _console().print(grid)
+        grid.add_row(*map(printable, row))
+    _say(f"\n{table.title}" if table.header[0] else "")
+    rich.console.Console(markup=False, emoji=False, highlight=False).print(grid)
     if table.note:
-        print(table.note)
+        _say(table.note)
 
 
 def print_summary(summary: Summary, folder: Path) -> None:
     _print_table(tables.headline(summary))
-    print(f"\n{summary['verdict']}\nReport: {folder / 'report.html'}")
+    _say(f"\n{summary['verdict']}\nLabels: {folder / files.SHEET}\nReport: {folder / files.REPORT}")
     if summary["command"] == "train":
-        print(f"Adapter: {folder / 'adapter'}")
+        _say(f"Adapter: {folder / files.ADAPTER}")
 
 
-def print_comparison(result: Summary) -> None:
+def print_comparison(result: Summary, output: Path | None) -> None:
     for table in tables.comparison(result):
         _print_table(table)
+    for caveat in result["caveats"]:
+        _say(f"\n{caveat}")
+    if output:
+        _say(f"\nTables and figures: {output}")

@@ -1,57 +1,98 @@
 """What a run showed, in a few plain sentences."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-_CONTROLS = {
-    "random": "rewards were random",
-    "format": "only readability was rewarded",
-    "gold": "gold answers set the rewards",
-}
+Summary = Mapping[str, Any]
+
+MANY_CUT_OFF = 0.2
+_NAMED_LOST = 3
 
 
-def verdict(summary: Mapping[str, Any]) -> str:
-    sentences = _training(summary) if summary["command"] == "train" else _evaluation(summary)
+def verdict(summary: Summary) -> str:
+    is_training = summary["command"] == "train"
+    sentences = ["This is the demo, on generated shapes."] * summary["demo"]
+    sentences += _training(summary) if is_training else _evaluation(summary)
+    sides = [summary["before"], summary["after"]] if is_training else [summary["metrics"]]
+    if (cut_off := max(side["truncated"] for side in sides)) >= MANY_CUT_OFF:
+        sentences.append(f"{cut_off:.0%} of the replies were cut off, so this also measures --max_new_tokens.")
+    if lost := summary.get("lost"):
+        names = ", ".join(list(lost)[:_NAMED_LOST]) + ", ..." * (len(lost) > _NAMED_LOST)
+        sentences.append(f"{len(lost)} left out for an image that could not be read: {names}.")
     if failures := summary.get("latex_failures"):
         sentences.append(f"{sum(failures.values())} LaTeX comparisons failed or timed out, and counted as not equal.")
     return " ".join(sentences)
 
 
-def _training(summary: Mapping[str, Any]) -> list[str]:
+def _points(difference: float, interval: Sequence[float]) -> str:
+    return f"{100 * difference:+.1f} points (95% interval {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})"
+
+
+def _outcome(interval: Sequence[float], is_significant: bool = True) -> str:
+    if is_significant and (interval[0] > 0 or interval[1] < 0):
+        return "Training helped" if interval[0] > 0 else "Training made the model worse"
+    return "No clear change"
+
+
+def _training(summary: Summary) -> list[str]:
     change, training, sentences = summary["change"], summary["training"], []
     if summary["control"]:
-        sentences.append(f"Control run: {_CONTROLS[summary['reward']]}.")
+        sentences.append(f"Control run: {summary['control_because']}.")
     if training["stopped"]:
         kept = f"is from step {training['kept_step']}" if training["kept_step"] else "leaves the model as it began"
-        sentences.append(
-            f"The guard stopped training at step {training['steps']}: {training['stopped']}. The adapter {kept}."
-        )
+        opening = "Training failed after" if training["failed"] else "The guard stopped training at"
+        sentences.append(f"{opening} step {training['steps']}: {training['stopped']}. The adapter {kept}.")
     elif not training["updates"]:
         sentences.append("No group carried any signal, so the adapter leaves the model as it began.")
     where = "held-out questions" if summary["scored_on"] == "held-out" else "training questions (none were held out)"
     if not summary["labelled"]:
-        changed = f"{change['answers_changed']} of {summary['questions']}"
-        return [*sentences, f"Answers changed on {changed} {where}. Without an answer key, no gain can be claimed."]
-    low, high = change["interval"]
-    if change["p_value"] < 0.05 and (low > 0 or high < 0):
-        outcome = "Training helped" if low > 0 else "Training made the model worse"
-    else:
-        outcome = "No clear change"
+        sentences.append(f"Answers changed on {change['answers_changed']} of {summary['questions']} {where}.")
+        advice = "Without an answer key, no gain can be claimed: check about 40 answers in the report."
+        return [*sentences, *(_checks(summary["checks"]) if "checks" in summary else [advice])]
+    if training["failed"] and not training["kept_step"]:
+        return sentences
+    before, after = summary["before"], summary["after"]
     sentences.append(
-        f"{outcome}: {summary['before']['greedy']:.1%} to {summary['after']['greedy']:.1%} on {summary['labelled']} "
-        f"{where}, {100 * change['difference']:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
+        f"{_outcome(change['interval'], change['p_value'] < 0.05)}: {before['greedy']:.1%} to {after['greedy']:.1%} on "
+        f"{summary['labelled']} {where}, {_points(change['difference'], change['interval'])}."
     )
+    if "majority" in before:
+        sentences.append(f"Without training, the vote gets {before['majority']:.1%}.")
     return sentences
 
 
-def _evaluation(summary: Mapping[str, Any]) -> list[str]:
+def _checks(checks: Summary) -> list[str]:
+    sentences = [f"You gave {checks['answers']} answers, of which {checks['corrected']} correct the sheet."]
+    if "accuracy" in checks:
+        low, high = checks["interval"]
+        how = "drawn at random" if checks["drawn_by_ttrl"] else "of them"
+        sentences.append(
+            f"On {checks['sampled']} {how}, the labels were {checks['accuracy']:.1%} right "
+            f"(95% interval {low:.1%} to {high:.1%})."
+        )
+    if gain := checks.get("gain"):
+        opening = _outcome(gain["interval"]) if checks["drawn_by_ttrl"] else "Training's gain"
+        evidence = f"from {gain['checked']} of the {gain['changed']} changed answers"
+        sentences.append(f"{opening}: {_points(gain['difference'], gain['interval'])}, {evidence}.")
+    if "accuracy" not in checks and not gain:
+        sentences.append("None was drawn at random, so they give no accuracy. Use the report's Check view for that.")
+    elif not checks["drawn_by_ttrl"]:
+        sentences.append("That holds for the rest only if you chose these at random; the report's Check view does.")
+    if checks["could_not_tell"]:
+        sentences.append(f"{checks['could_not_tell']} more could not be told, and the accuracy leaves them out.")
+    return sentences
+
+
+def _evaluation(summary: Summary) -> list[str]:
     metrics = summary["metrics"]
     if not summary["labelled"]:
-        return [f"{summary['questions']} answers are in predictions.jsonl. With no answer key, there is no accuracy."]
+        advice = "With no answer key, there is no accuracy: check about 40 answers in the report."
+        found = _checks(summary["checks"]) if "checks" in summary else [advice]
+        return [f"{summary['questions']} answers are in predictions.csv.", *found]
     name = next(name for name in ("selected", "majority", "greedy") if name in metrics)
     label = {
         "selected": f"The {summary['selector']} selector",
-        "majority": "The majority vote",
+        "majority": "The wide vote" if "alone" in metrics else "The majority vote",
         "greedy": "Greedy decoding",
     }
     low, high = summary["intervals"][name]
@@ -59,7 +100,12 @@ def _evaluation(summary: Mapping[str, Any]) -> list[str]:
         f"{label[name]} gets {metrics[name]:.1%} of {summary['labelled']} questions right "
         f"(95% interval {low:.1%} to {high:.1%})."
     ]
-    if len(summary["coverage"]) > 1:
+    if "alone" in metrics:
+        shared = (
+            f", and {metrics['without_neighbours']:.1%} without neighbours" if "without_neighbours" in metrics else ""
+        )
+        sentences.append(f"It gets {metrics['alone']:.1%} from each question's own pool{shared}.")
+    if len(summary["coverage"]) > 1 and summary["command"] == "eval":
         last = summary["coverage"][-1]
         guessing = f", where blind guessing reaches {last['guessing']:.1%}" if last["guessing"] else ""
         sentences.append(f"pass@{last['k']} is {last['unbiased']:.1%}{guessing}.")

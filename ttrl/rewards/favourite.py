@@ -1,10 +1,9 @@
 """Keeps a favourite answer from winning every vote, on questions whose options do not rotate."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ttrl.data.types import Question
-from ttrl.rollouts.types import Rollout
 
 Shares = dict[str, dict[str, float]]  # by question, each answer's share of a pool
 
@@ -28,19 +27,15 @@ class Favourites:
         }
         self.state = dict(state or {"first": {}, "latest": {}})
 
-    def observe(self, question: Question, rollouts: Sequence[Rollout]) -> None:
+    def observe(self, question: Question, shares: dict[str, float]) -> None:
         if question.id in self._names:
-            counts = Counter(rollout.answer for rollout in rollouts if rollout.answer)
-            shares = {answer: count / len(rollouts) for answer, count in counts.items()}
             self.state["latest"][question.id] = shares
             self.state["first"].setdefault(question.id, shares)
 
-    def weigh(self, question: Question, rollouts: Sequence[Rollout]) -> None:
+    def weights(self, question: Question, answers: Iterable[str | None]) -> list[float]:
         others = [name for name in self.state["latest"] if name != question.id]
-        if question.id in self._names and len(others) >= _MIN_QUESTIONS:
-            for rollout in rollouts:
-                if rollout.answer:
-                    rollout.weight *= self._weight(question, rollout.answer, others)
+        applies = question.id in self._names and len(others) >= _MIN_QUESTIONS
+        return [self._weight(question, answer, others) if answer and applies else 1.0 for answer in answers]
 
     def _weight(self, question: Question, answer: str, others: Sequence[str]) -> float:
         now, fair = (sum(self.state[when][name].get(answer, 0.0) for name in others) for when in ("latest", "first"))

@@ -1,5 +1,6 @@
 """Models that score reasoning: a process reward model, and a generative critic."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from itertools import islice
 from statistics import fmean
 
 from ttrl.data.types import Question
+from ttrl.errors import UserError
 from ttrl.models.prompts import Chat
 from ttrl.rollouts.types import Engine, Request
 from ttrl.rollouts.wording import question_text
@@ -30,6 +32,13 @@ _AXES = (
     "Faithfulness to the image: what the solution says it sees is really there, and is read correctly.",
     "Logic: the answer follows from the steps, with no gaps, false claims or slips in arithmetic.",
 )
+
+
+def scored(scorer: Scorer, chains: Sequence[Chain]) -> list[float]:
+    scores = [float(score) for score in scorer(chains)] if chains else []
+    if len(scores) != len(chains) or not all(map(math.isfinite, scores)):
+        raise UserError(f"The scorer must give a finite number for each of {len(chains)} chains, not {scores}.")
+    return scores
 
 
 def split_steps(text: str) -> tuple[str, ...]:
@@ -82,7 +91,7 @@ def mean_over_steps(scorer: Scorer) -> Scorer:
         prefixes = [
             Chain(chain.question, chain.steps[: end + 1]) for chain in chains for end in range(len(chain.steps))
         ]
-        scores = iter(scorer(prefixes))
+        scores = iter(scored(scorer, prefixes))
         return [fmean(islice(scores, len(chain.steps))) for chain in chains]
 
     return score

@@ -1,22 +1,30 @@
 """The transformers engine."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy
 import torch
 import transformers
 
+from ttrl.data.images import Picture
 from ttrl.errors import UserError
+from ttrl.models.likelihood import branches, reply_logprobs
 from ttrl.models.load import LoadedModel
 from ttrl.models.prompts import Prompt
 from ttrl.rollouts.decode import GPU_STEPS_BETWEEN_CHECKS, Batch, choose, decode
 from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.prefill import Prefill
-from ttrl.rollouts.types import Reply, Request
+from ttrl.rollouts.types import Offers, Ranking, Reply, Request
+
+Job = TypeVar("Job", Request, Ranking)
+Result = TypeVar("Result")
 
 _CPU_CACHE_BYTES = 1 << 30
+_TREE_TOKENS = 2048  # beside its first prompt: a tree's mask grows with the square of its length
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -24,6 +32,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class TransformersEngine:
+    offers = Offers(ranks=True, embeds=True)
+
     def __init__(
         self, model: LoadedModel, weights: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     ) -> None:
@@ -42,39 +52,75 @@ class TransformersEngine:
         self.max_cached_tokens = budget // bytes_per_token
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
-        prompts = [self.prompter.prompt(request.chat, request.question_id) for request in requests]
-        replies: list[Reply] = []
+        return self._in_chunks(self._generate_chunk, requests)
+
+    def rank(self, rankings: Sequence[Ranking]) -> list[list[float]]:
+        return self._in_chunks(self._rank_chunk, rankings)
+
+    def embed(self, picture: Picture) -> numpy.ndarray:
+        with self.model.sampling_mode():
+            return self.model.decoder.encoder(picture).look.numpy()
+
+    def _in_chunks(
+        self, work: Callable[[Sequence[Job], Sequence[Prompt]], list[Result]], jobs: Sequence[Job]
+    ) -> list[Result]:
+        results: list[Result] = []
+        rows = self.max_rows  # lowered for this call alone: the next questions may well be smaller
         with self.model.sampling_mode(), self._weights():
-            while (start := len(replies)) < len(requests):
-                end = start + self._chunk_size(requests[start:], prompts[start:])
+            while (start := len(results)) < len(jobs):
+                prompts: list[Prompt] = []
                 try:
-                    replies += self._generate_chunk(requests[start:end], prompts[start:end])
+                    prompts = self._next_chunk(jobs[start : start + rows + 1], rows)
+                    results += work(jobs[start : start + len(prompts)], prompts)
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
-                    if end - start == 1:
+                    if (rows := (len(prompts) or rows) // 2) < 1:
                         raise UserError(
-                            f"Question {requests[start].question_id} does not fit in memory even alone. "
+                            f"Question {jobs[start].question_id} does not fit in memory even alone. "
                             "Lower --max_pixels or --max_new_tokens, or use --quantize 4bit."
                         ) from error
-                    self.max_rows = (end - start) // 2
-        return replies
+        return results
 
-    def _chunk_size(self, requests: Sequence[Request], prompts: Sequence[Prompt]) -> int:
-        """How many of the first requests fit in one batch: whole questions, unless one alone is too many."""
-        whole = longest_prompt = longest_reply = questions = 0
-        for count, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
-            if not count or prompt.group != prompts[count - 1].group:
-                whole, questions = count, questions + 1
+    def _next_chunk(self, jobs: Sequence[Job], rows: int) -> list[Prompt]:
+        """The prompts of as many jobs as fit in one batch: whole questions, unless one alone is too many."""
+        prompts: list[Prompt] = []
+        whole = questions = tree = widest = longest_prompt = longest_reply = 0
+        for count, job in enumerate(jobs):
+            for image in job.chat.images:  # first, so that its pixels are prepared once, or not at all
+                self.model.decoder.encoder(image)
+            prompt = self.prompter.prompt(job.chat, job.question_id)
+            if not count or prompt.group != prompts[-1].group:
+                whole, questions, tree = count, questions + 1, 0
+            elif prompt != prompts[-1]:
+                tree += len(prompt.ids) - len(os.path.commonprefix([prompt.ids, prompts[-1].ids]))
             longest_prompt = max(longest_prompt, len(prompt.ids))
-            longest_reply = max(longest_reply, request.max_new_tokens)
+            if isinstance(job, Ranking):
+                widest = max(widest, len(prompt.ids) + tree + sum(len(reply) - 1 for reply in job.replies) // 2)
+            else:
+                widest, longest_reply = longest_prompt, max(longest_reply, job.max_new_tokens)
             if count and (
-                count >= self.max_rows
-                or (count + 1) * (longest_prompt + longest_reply) > self.max_cached_tokens
-                or (questions > 1 and questions * longest_prompt > self.max_prefill_tokens)
+                count >= rows
+                or tree > _TREE_TOKENS
+                or (longest_reply and (count + 1) * (longest_prompt + longest_reply) > self.max_cached_tokens)
+                or (questions > 1 and questions * widest > self.max_prefill_tokens)
             ):
-                return whole or count
-        return len(requests)
+                return prompts[: whole or count]
+            prompts.append(prompt)
+        return prompts
+
+    def _rank_chunk(self, rankings: Sequence[Ranking], prompts: Sequence[Prompt]) -> list[list[float]]:
+        decoder = self.model.decoder
+        inputs: dict[LayerPath, list[Prompt]] = defaultdict(list)
+        replies: dict[LayerPath, list[tuple[int, ...]]] = defaultdict(list)
+        for ranking, prompt in zip(rankings, prompts, strict=True):
+            inputs[ranking.path] += branches(prompt, ranking.replies)
+            replies[ranking.path] += ranking.replies
+        values = {
+            path: iter(reply_logprobs(decoder, stream.hidden, stream.frame.pack, inputs[path], replies[path]).tolist())
+            for path, stream in Prefill(decoder, remember=False).run(inputs).items()
+        }
+        return [[next(values[ranking.path]) for _ in ranking.replies] for ranking in rankings]
 
     def _generate_chunk(self, requests: Sequence[Request], prompts: Sequence[Prompt]) -> list[Reply]:
         wanted: dict[LayerPath, list[Prompt]] = defaultdict(list)
@@ -89,8 +135,8 @@ class TransformersEngine:
 
         replies: dict[int, Reply] = {}
         for (decoding_path, constrained, *_), rows_by_path in batches.items():
-            branches = [(streams[path], [prompts[row] for row in rows]) for path, rows in rows_by_path.items()]
-            batch = Batch(self.model.decoder, branches, decoding_path)
+            starts = [(streams[path], [prompts[row] for row in rows]) for path, rows in rows_by_path.items()]
+            batch = Batch(self.model.decoder, starts, decoding_path)
             order = [row for rows in rows_by_path.values() for row in rows]
             asked = [requests[row] for row in order]
             made = (
@@ -102,14 +148,7 @@ class TransformersEngine:
     def beam_search(self, request: Request, width: int) -> list[Reply]:
         """A baseline only, so it is transformers' own search."""
         prompter, module = self.prompter, self.model.decoder.model
-        text = prompter.text(request.chat)
-        if request.chat.images:
-            images = [[image.load(prompter.max_pixels) for image in request.chat.images]]
-            options = {"add_special_tokens": not text.startswith(prompter.tokenizer.bos_token or "\0")}
-            inputs = prompter.processor(images, [text], return_tensors="pt", **options, **prompter.image_settings)
-        else:
-            ids = torch.tensor([prompter.prompt(request.chat).ids])
-            inputs = transformers.BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        inputs = prompter.stock_inputs(request.chat)
         checkpoint_settings = module.generation_config
         module.generation_config = transformers.GenerationConfig(
             num_beams=width,

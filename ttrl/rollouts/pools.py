@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ttrl.answers import LETTERS
 from ttrl.data.types import Question
 from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.types import Sampling, Variant
@@ -18,7 +19,11 @@ class Pool:
     rotate: bool = False
 
     def variants(self, question: Question, epoch: int = 0) -> list[Variant]:
-        orders = len(question.choices) if self.rotate and question.can_rotate else 1
+        orders = (
+            len(question.choices)
+            if self.rotate and len(question.choices) <= len(LETTERS) and question.can_rotate
+            else 1
+        )
         start = derive_seed(question.id)
         variants = []
         for number in range(self.size):

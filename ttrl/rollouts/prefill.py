@@ -88,6 +88,9 @@ class Prefill:
             result = state
             if path.tokens == "vision-mean":
                 result = torch.where(is_image, (total / passes).to(state.dtype), first_pass)
+            if path.reuse == "prompt" and path.repeats > 1 and any(p.replied for p in stream.frame.pack.runs_of):
+                # A reply that is ranked is read as it would be decoded: with no extra pass.
+                result = torch.where(stream.frame.pack.is_reply().to(result.device)[..., None], first_pass, result)
             yield path, replace(stream, hidden=result, memories=tuple(memories))
 
     def _advance(self, stream: Stream, depth: int) -> Stream:

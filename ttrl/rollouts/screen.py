@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-from tqdm import tqdm
+from dataclasses import dataclass, field, replace
 
 from ttrl.answers import same_answer
 from ttrl.data.types import Question
-from ttrl.processes import spread, world
+from ttrl.processes import spread
 from ttrl.rollouts.paths import STANDARD, LayerPath, Reuse, Tokens, paper_paths
-from ttrl.rollouts.sampler import Sampler
+from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import GREEDY, Rollout, Variant
 
 QUESTIONS = 16
@@ -20,6 +18,7 @@ _DAMPED = 0.5
 _TOKENS_FOR_A_LETTER = 4
 MIN_READABLE = 0.9
 MIN_AGREEMENT_OVER_CHANCE = 0.6  # of the way from chance to certainty
+MIN_AGREEMENT_OVER_HABIT = 0.3  # the same, from what the two paths' favourite answers would give by themselves
 
 
 @dataclass
@@ -29,6 +28,7 @@ class Trial:
     readable: int = 0
     agreed: int = 0
     verdict: str = ""
+    answers: Counter[str | None] = field(default_factory=Counter)
 
     def to_row(self) -> dict[str, object]:
         shares = {"readable": self.readable / self.asked, "agreement": self.agreed / self.asked}
@@ -43,14 +43,14 @@ def candidates(layer_count: int, reuse: Reuse, tokens: Tokens) -> list[LayerPath
 
 
 def screen(
-    sampler: Sampler, questions: Sequence[Question], paths: Sequence[LayerPath], wanted: int
+    policy: Policy, questions: Sequence[Question], paths: Sequence[LayerPath], wanted: int
 ) -> tuple[list[LayerPath], list[Trial]]:
     """The standard path and up to `wanted` of `paths`, with the evidence."""
     questions = questions[:QUESTIONS]
-    if sampler.wording.is_direct and all(question.choices for question in questions):
+    if policy.wording.is_direct and all(question.choices for question in questions):
         # A path that babbles would otherwise cost a full-length reply to reject.
-        sampler = replace(sampler, wording=replace(sampler.wording, max_new_tokens=_TOKENS_FOR_A_LETTER))
-    standard = [pool[0] for pool in _ask(sampler, questions, [STANDARD])]
+        policy = replace(policy, wording=replace(policy.wording, max_new_tokens=_TOKENS_FOR_A_LETTER))
+    standard = [pool[0] for pool in _ask(policy, questions, [STANDARD])]
     usable = [(question, reply.answer) for question, reply in zip(questions, standard, strict=True) if reply.answer]
     if not usable:
         return [STANDARD], []
@@ -60,25 +60,25 @@ def screen(
     bar = chance + MIN_AGREEMENT_OVER_CHANCE * (1 - chance)
 
     trials: list[Trial] = []
-    stages = range(0, len(paths), _PATHS_A_STAGE)
-    for start in tqdm(stages, "Screening paths", disable=not world().is_main_process, leave=False):
-        trials += _try(sampler, usable, paths[start : start + _PATHS_A_STAGE], bar)
+    for start in range(0, len(paths), _PATHS_A_STAGE):
+        trials += _try(policy, usable, paths[start : start + _PATHS_A_STAGE], bar)
         if sum(not trial.verdict and trial.agreed < trial.asked for trial in trials) >= wanted:
             break
     return [STANDARD, *_choose(trials, wanted)], trials
 
 
 def _try(
-    sampler: Sampler, answered: Sequence[tuple[Question, str]], paths: Sequence[LayerPath], bar: float
+    policy: Policy, answered: Sequence[tuple[Question, str]], paths: Sequence[LayerPath], bar: float
 ) -> list[Trial]:
     trials = [Trial(path) for path in paths]
     for start in range(0, len(answered), _QUESTIONS_A_ROUND):
         alive = [trial for trial in trials if not trial.verdict]
         asked = answered[start : start + _QUESTIONS_A_ROUND]
-        pools = _ask(sampler, [question for question, _ in asked], [trial.path for trial in alive])
+        pools = _ask(policy, [question for question, _ in asked], [trial.path for trial in alive])
         for pool, (_, expected) in zip(pools, asked, strict=True):
             for trial, rollout in zip(alive, pool, strict=True):
                 trial.asked += 1
+                trial.answers[rollout.answer] += 1
                 trial.readable += rollout.answer is not None
                 trial.agreed += rollout.answer is not None and same_answer(rollout.answer, expected)
         for trial in alive:  # drop a path as soon as it can no longer pass
@@ -86,12 +86,18 @@ def _try(
                 trial.verdict = "dropped: unreadable"
             elif trial.asked - trial.agreed > (1 - bar) * len(answered) + 1e-9:
                 trial.verdict = "dropped: disagrees"
+    standard = Counter(answer for _, answer in answered)
+    for trial in trials:
+        # A path that always says "A" agrees with a standard path that mostly does, and knows nothing.
+        habit = sum(count * trial.answers[answer] for answer, count in standard.items()) / len(answered) ** 2
+        if not trial.verdict and trial.agreed / trial.asked - habit <= MIN_AGREEMENT_OVER_HABIT * (1 - habit):
+            trial.verdict = "dropped: does not follow the question"
     return trials
 
 
-def _ask(sampler: Sampler, questions: Sequence[Question], paths: Sequence[LayerPath]) -> list[list[Rollout]]:
+def _ask(policy: Policy, questions: Sequence[Question], paths: Sequence[LayerPath]) -> list[list[Rollout]]:
     pool = [Variant(path, sampling=GREEDY) for path in paths]
-    return spread(lambda share: sampler.sample(share, [pool] * len(share)), questions)
+    return spread(lambda share: policy.sample(share, [pool] * len(share)), questions)
 
 
 def _choose(trials: Sequence[Trial], wanted: int) -> list[LayerPath]:

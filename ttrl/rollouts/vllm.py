@@ -10,6 +10,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,10 +20,10 @@ import httpx
 from ttrl.data.images import Picture
 from ttrl.errors import UserError
 from ttrl.lru import Lru
-from ttrl.models.prompts import Prompter
+from ttrl.models.prompts import Chat, Prompter
 from ttrl.rollouts.paths import STANDARD
-from ttrl.rollouts.types import Reply, Request
-from ttrl.rollouts.vllm_server import server_flags
+from ttrl.rollouts.types import Offers, Ranking, Reply, Request
+from ttrl.rollouts.vllm_server import server_flags, survives_template
 
 IN_FLIGHT = 128
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
@@ -30,16 +31,23 @@ _SECONDS_FOR_A_REPLY = 1800
 
 
 class VllmEngine:
+    # It keeps one KV cache for each attention module, and returns neither whole distributions nor image features.
+    offers = Offers(reuses_layers=False, measures_certainty=False, ranks=True)
+
     def __init__(self, url: str, model_name: str, prompter: Prompter) -> None:
         self.prompter = prompter
         key = os.environ.get("VLLM_API_KEY")
-        self._url = url.rstrip("/").removesuffix("/v1")
+        try:
+            address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+        except httpx.InvalidURL:
+            raise UserError("The vLLM server's address is no URL, such as http://127.0.0.1:8000.") from None
+        self._url = address.copy_with(userinfo=b"", query=None)  # fit to be shown
         self._client = httpx.Client(
-            base_url=self._url,
+            base_url=address,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(_SECONDS_FOR_A_REPLY, connect=10),
             limits=httpx.Limits(max_connections=IN_FLIGHT),
-            trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
+            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
         )
         self._images: Lru[str] = Lru(256 << 20, len)
         self._adapter: str | None = None
@@ -69,13 +77,44 @@ class VllmEngine:
         self._client.close()
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
-        bodies = [self._body(request) for request in requests]
+        responses = self._complete_all([self._body(request) for request in requests])
+        return [self._replies(request, response)[0] for request, response in zip(requests, responses, strict=True)]
+
+    def rank(self, rankings: Sequence[Ranking]) -> list[list[float]]:
+        """A request for each name: it is scored as the end of the prompt, and its endings as the next token."""
+        jobs: list[tuple[int, tuple[int, ...], list[int]]] = []
+        for number, ranking in enumerate(rankings):
+            endings: dict[tuple[int, ...], list[int]] = {}
+            for reply in dict.fromkeys(ranking.replies):
+                endings.setdefault(reply[:-1], []).append(reply[-1])
+            jobs += [(number, stem, tokens) for stem, tokens in endings.items()]
+        values: dict[tuple[int, tuple[int, ...]], float] = {}
+        for start in range(0, len(jobs), IN_FLIGHT):
+            some = jobs[start : start + IN_FLIGHT]
+            bodies = [self._ranking_body(rankings[number], stem, tokens) for number, stem, tokens in some]
+            for (number, stem, tokens), response in zip(some, self._complete_all(bodies), strict=True):
+                ranking = rankings[number]
+                self._check_prompt(ranking.question_id, ranking.chat, response.get("prompt_token_ids"), stem)
+                scored = zip(stem[::-1], reversed(response.get("prompt_logprobs") or []), strict=False)
+                known = [entry[str(token)]["logprob"] for token, entry in scored]
+                if len(known) < len(stem):
+                    raise UserError("The server gave no prompt_logprobs, so it cannot rank names. Use --ask letters.")
+                following = _logprobs_of(tokens, response["choices"][0]["logprobs"]["content"][0])
+                values |= {(number, (*stem, t)): sum(known) + value for t, value in zip(tokens, following, strict=True)}
+        return [[values[number, reply] for reply in ranking.replies] for number, ranking in enumerate(rankings)]
+
+    def _ranking_body(self, ranking: Ranking, stem: tuple[int, ...], tokens: list[int]) -> dict[str, Any]:
+        name = self.prompter.tokenizer.decode(stem, clean_up_tokenization_spaces=False)
+        chat = replace(ranking.chat, prefill=ranking.chat.prefill + name)
+        body = self._body(Request(ranking.question_id, chat, 1, path=ranking.path)) | _asking_for(tokens)
+        return body | ({"prompt_logprobs": 0} if stem else {})
+
+    def _complete_all(self, bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         threads = ThreadPoolExecutor(IN_FLIGHT)
         try:
-            responses = list(threads.map(self._complete, bodies))
+            return list(threads.map(self._complete, bodies))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        return [self._replies(request, response)[0] for request, response in zip(requests, responses, strict=True)]
 
     def beam_search(self, request: Request, width: int) -> list[Reply]:
         return self._replies(request, self._complete(self._body(request) | {"use_beam_search": True, "n": width}))
@@ -91,16 +130,17 @@ class VllmEngine:
         if chat.images:
             parts = [{"type": "image_url", "image_url": {"url": self._data_url(image)}} for image in chat.images]
             messages[bool(chat.system)]["content"][: len(parts)] = parts
-        if chat.prefill:
+        continues = bool(chat.prefill) and survives_template(prompter, chat)
+        if continues:
             messages.append(prompter.message("assistant", prompter.prefill(chat)))
         body = {
             "model": self._adapter or self._base,
             "messages": messages,
-            "continue_final_message": bool(chat.prefill),
-            "add_generation_prompt": not chat.prefill,
+            "continue_final_message": continues,
+            "add_generation_prompt": not continues,
             "chat_template_kwargs": {"enable_thinking": prompter.thinking},
             "max_completion_tokens": request.max_new_tokens,
-            # No seed: a CPU server dies when a seeded request's prompt is split across two of its batches.
+            "seed": request.seed,
             # Every sampling setting is stated, in case the server takes its defaults from the checkpoint.
             "temperature": request.sampling.temperature,
             "top_p": request.sampling.top_p,
@@ -111,12 +151,12 @@ class VllmEngine:
             "logprobs": True,
             "return_token_ids": True,
         }
+        if chat.prefill and not continues:  # the template would trim it or take it apart, so send the prompt as text
+            body |= {"chat_template": "{{ ttrl_prompt }}", "chat_template_kwargs": {"ttrl_prompt": prompter.text(chat)}}
         if request.stop:
             body |= {"stop": [request.stop], "min_tokens": min(2, request.max_new_tokens)}
         if request.allowed:
-            ids = [prompter.first_token(chat, word) for word in request.allowed]
-            body |= {"allowed_token_ids": ids, "logprob_token_ids": ids, "return_tokens_as_token_ids": True}
-            body |= {"max_completion_tokens": 1, "temperature": 0.0, "top_logprobs": len(ids), "logit_bias": None}
+            body |= _asking_for([prompter.first_token(chat, word) for word in request.allowed])
         return body
 
     def _data_url(self, picture: Picture) -> str:
@@ -128,7 +168,7 @@ class VllmEngine:
         return self._images.get(picture.digest, encode)
 
     def _replies(self, request: Request, response: dict[str, Any]) -> list[Reply]:
-        self._check_prompt(request, response.get("prompt_token_ids"))
+        self._check_prompt(request.question_id, request.chat, response.get("prompt_token_ids"))
         replies = []
         for choice in response["choices"]:
             ids, tokens = tuple(choice["token_ids"]), (choice.get("logprobs") or {}).get("content") or []
@@ -145,21 +185,14 @@ class VllmEngine:
 
     def _chosen(self, request: Request, token: int, entry: dict[str, Any]) -> Reply:
         ids = [self.prompter.first_token(request.chat, word) for word in request.allowed]
-        known = {item["token"]: item["logprob"] for item in [entry, *entry["top_logprobs"]]}
-        if missing := [token for token in ids if f"token_id:{token}" not in known]:
-            raise UserError(f"The server gave no log-probability for tokens {missing}. It needs vLLM 0.32 or newer.")
-        weights = [math.exp(known[f"token_id:{token}"] - entry["logprob"]) for token in ids]
+        weights = [math.exp(value - entry["logprob"]) for value in _logprobs_of(ids, entry)]
         odds = tuple(weight / sum(weights) for weight in weights)
         return Reply(request.allowed[ids.index(token)], (token,), entry["logprob"], odds=odds)
 
-    def _check_prompt(self, request: Request, served: list[int] | None) -> None:
-        # A template may trim the end of a continued reply, so only prompts that it cannot trim are compared.
-        if served is None or request.chat.prefill != request.chat.prefill.rstrip() or "\n" in request.chat.prefill:
-            return
-        expected = self.prompter.prompt(request.chat, request.question_id).ids
-        if tuple(served) != expected:
+    def _check_prompt(self, name: str, chat: Chat, served: list[int] | None, more: tuple[int, ...] = ()) -> None:
+        if served is not None and tuple(served) != (expected := self.prompter.prompt(chat, name).ids + more):
             raise UserError(
-                f"The server's prompt for question {request.question_id} differs from ours ({len(served)} tokens "
+                f"The server's prompt for question {name} differs from ours ({len(served)} tokens "
                 f"against {len(expected)}). Start it with: {shlex.join(server_flags(self.prompter, 0))}"
             )
 
@@ -175,8 +208,23 @@ class VllmEngine:
                 problem = f"{response.status_code} {response.text[:500]}"
                 if response.status_code == 404 and "lora" in route:
                     problem += " It needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and access to that folder."
+                if body and "chat_template" in body and response.is_client_error:
+                    problem += " For this model it needs --trust-request-chat-template."
                 if response.is_client_error and response.status_code != 429:
                     break
             if delay:
                 time.sleep(delay)
         raise UserError(f"The vLLM server at {self._url} failed on {route}: {problem}")
+
+
+def _asking_for(tokens: list[int]) -> dict[str, Any]:
+    """One token out of these, with the log-probability of each."""
+    body = {"allowed_token_ids": tokens, "logprob_token_ids": tokens, "return_tokens_as_token_ids": True}
+    return body | {"max_completion_tokens": 1, "temperature": 0.0, "top_logprobs": len(tokens), "logit_bias": None}
+
+
+def _logprobs_of(tokens: Sequence[int], entry: dict[str, Any]) -> list[float]:
+    known = {item["token"]: item["logprob"] for item in [entry, *entry["top_logprobs"]]}
+    if missing := [token for token in tokens if f"token_id:{token}" not in known]:
+        raise UserError(f"The server gave no log-probability for tokens {missing}. It needs vLLM 0.32 or newer.")
+    return [known[f"token_id:{token}"] for token in tokens]

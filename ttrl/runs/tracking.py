@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from ttrl.errors import UserError
 from ttrl.runs.folder import RunFolder
@@ -16,7 +17,9 @@ def check_login(mode: str) -> None:
     if mode == "online":
         import wandb
 
-        if not (os.environ.get("WANDB_API_KEY") or wandb.login(prompt=False, verify=False)):
+        with mock.patch.object(wandb.setup().settings, "mode", "online"):  # under WANDB_MODE=offline it finds no key
+            has_key = os.environ.get("WANDB_API_KEY") or wandb.login(prompt=False, verify=False)
+        if not has_key:
             raise UserError("--wandb online needs a key: run `wandb login`, or set WANDB_API_KEY.")
 
 
@@ -31,13 +34,15 @@ def tracked(run: RunFolder, mode: str) -> Iterator[None]:
     session = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "ttrl"),
         name=run.path.name,
-        id=run.state["id"],
-        resume="allow" if mode == "online" else None,
+        id=run.state.id,
+        resume="allow",  # offline too, or `wandb sync` would replace a resumed run's first part
         mode="online" if mode == "online" else "offline",
         dir=run.path,
-        job_type=run.state["identity"]["command"],
-        config={"ttrl": run.state["identity"]["settings"]},
-        settings=wandb.Settings(silent=mode == "offline", console="off"),
+        job_type=run.state.identity.command,
+        config={"ttrl": run.state.identity.settings},
+        settings=wandb.Settings(
+            silent=mode == "offline", console="off", x_disable_meta=True
+        ),  # it would log the command line, keys and all
     )
     try:
         yield

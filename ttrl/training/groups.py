@@ -1,16 +1,17 @@
 """The order in which questions are visited, and the rewarded group of rollouts that a visit gives."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ttrl.data.types import Question
-from ttrl.errors import UserError
+from ttrl.journal import Shares
 from ttrl.rewards.favourite import Favourites
-from ttrl.rewards.functions import Reward
+from ttrl.rewards.functions import Reward, traits_of
+from ttrl.rollouts.policy import Policy, unrotate
 from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.sampler import Sampler, unrotate
-from ttrl.rollouts.types import Rollout
+from ttrl.rollouts.types import Entry, Rollout, Variant
 from ttrl.seeds import derive_seed
 
 
@@ -27,63 +28,90 @@ def schedule(questions: Sequence[Question], count: int, seed: int) -> list[Visit
     return [Visit(question, epoch) for epoch, order in enumerate(orders) for question in order][:count]
 
 
-def trained(group: Sequence[Rollout]) -> list[Rollout]:
-    return [rollout for rollout in group if rollout.reward is not None]
+@dataclass(frozen=True)
+class Group:
+    entries: Sequence[Entry]  # all that vote; those with a reward are trained on
+    trained_ids: Sequence[tuple[int, ...]] = ()  # for each of those, the tokens that enter the loss
+
+    @property
+    def trained(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.reward is not None]
+
+    @property
+    def has_signal(self) -> bool:
+        return len({entry.reward for entry in self.trained}) > 1
 
 
-def has_signal(group: Sequence[Rollout]) -> bool:
-    return len({rollout.reward for rollout in trained(group)}) > 1
+def ballots(policy: Policy, visit: Visit, shares: Shares, letters: Sequence[str]) -> list[Entry]:
+    """A wide vote in the form that rewards read: an entry for each of `letters`, which weighs its share."""
+    question = visit.question
+    request, names = (
+        policy.request(question, Variant(), visit.epoch),
+        dict(zip(question.letters, question.choices, strict=True)),
+    )
+    return [
+        Entry(
+            question.id,
+            names[letter],
+            letter,
+            path="wide vote",
+            request=replace(request, seed=derive_seed(request.seed, letter)),
+            phase="train",
+            weight=shares.get(letter, 0.0),
+            epoch=visit.epoch,
+        )
+        for letter in letters
+    ]
 
 
 @dataclass
 class GroupSampler:
-    policy: Sampler
+    policy: Policy
     pool: Pool  # every rollout votes
     size: int  # the first so many are trained on
     reward: Reward
-    frozen_voter: Sampler | None = None  # if given, its rollouts vote in place of the policy's
+    frozen_voter: Policy | None = None  # if given, its rollouts vote in place of the policy's
     favourites: Favourites | None = None
-    answer_token_only: bool = False  # for rewards that depend on the answer alone
+    wide_votes: Mapping[str, Shares] = field(default_factory=dict)  # these stand in for a question's own pool
 
-    def sample(self, visits: Sequence[Visit]) -> list[list[Rollout]]:
+    def sample(self, visits: Sequence[Visit]) -> list[Group]:
         questions, epochs = [visit.question for visit in visits], [visit.epoch for visit in visits]
         pools = [self.pool.variants(visit.question, visit.epoch) for visit in visits]
+        frozen: list[list[Rollout]] = [[] for _ in visits]
         if self.frozen_voter:
-            groups = self.policy.sample(questions, [pool[: self.size] for pool in pools], epochs)
-            for group, voters in zip(
-                groups, self.frozen_voter.sample(questions, pools, epochs, self.size), strict=True
-            ):
-                for rollout in group:
-                    rollout.weight = 0.0
-                group += voters
+            own = self.policy.sample(questions, [pool[: self.size] for pool in pools], epochs)
+            frozen = self.frozen_voter.sample(questions, pools, epochs, self.size)
         else:
-            groups = self.policy.sample(questions, pools, epochs)
-        for visit, group in zip(visits, groups, strict=True):
-            self._reward(visit, group)
-        return groups
+            own = self.policy.sample(questions, pools, epochs)
+        return [self._reward(*parts) for parts in zip(visits, own, frozen, strict=True)]
 
-    def _reward(self, visit: Visit, group: list[Rollout]) -> None:
-        for rollout in group:
-            rollout.phase, rollout.epoch = "train", visit.epoch
+    def _reward(self, visit: Visit, own: Sequence[Rollout], frozen: Sequence[Rollout]) -> Group:
+        question, rollouts = visit.question, [*own, *frozen]
+        wide = self.wide_votes.get(question.id, {})
+        weights = [float(not wide and not frozen)] * len(own) + [float(not wide)] * len(frozen)
         if self.favourites:
-            self.favourites.weigh(visit.question, group)
-        rewards = list(self.reward(visit.question, group))
-        if len(rewards) != len(group) or not all(value is not None and math.isfinite(value) for value in rewards):
-            raise UserError(f"The reward must give {len(group)} finite numbers for {visit.question.id}, not {rewards}.")
-        for rollout, value in zip(group[: self.size], rewards, strict=False):
-            rollout.reward = float(value)
-            if self.answer_token_only and self._opens_with_its_letter(visit.question, rollout):
-                # What follows the letter, a full stop or the end of the turn, earned nothing and would only add noise.
-                rollout.token_ids = rollout.token_ids[:1]
+            discounts = self.favourites.weights(question, (rollout.answer for rollout in rollouts))
+            weights = [weight * discount for weight, discount in zip(weights, discounts, strict=True)]
+        entries = [r.entry(phase="train", epoch=visit.epoch, weight=w) for r, w in zip(rollouts, weights, strict=True)]
+        entries += ballots(self.policy, visit, wide, list(wide))
+        is_lost = question.id in self.policy.engine.lost
+        rewards = [0.0] * self.size if is_lost else self.reward(question, entries)[: self.size]
+        trained = [replace(entry, reward=value) for entry, value in zip(entries, rewards, strict=False)]
+        return Group([*trained, *entries[self.size :]], [self._trained_ids(question, entry) for entry in trained])
 
-    def _opens_with_its_letter(self, question: Question, rollout: Rollout) -> bool:
-        if not (question.choices and rollout.answer and self.policy.wording.is_direct):
-            return False
-        first = self.policy.engine.prompter.tokenizer.decode(rollout.token_ids[:1]).strip()
-        return first in question.letters and unrotate(question, first, rollout.shift) == rollout.answer
+    def _trained_ids(self, question: Question, rollout: Rollout) -> tuple[int, ...]:
+        """What follows an opening letter, a full stop or the end of the turn, earned nothing and would add noise."""
+        wording = self.policy.wording
+        is_lettered = question.choices and wording.is_direct and not wording.by_name(question)
+        if traits_of(self.reward).answer_only and is_lettered and rollout.answer:
+            first = self.policy.engine.prompter.tokenizer.decode(rollout.token_ids[:1]).strip()
+            if first in question.letters and unrotate(question, first, rollout.shift) == rollout.answer:
+                return rollout.token_ids[:1]
+        return rollout.token_ids
 
-    def observe(self, visits: Sequence[Visit], groups: Sequence[Sequence[Rollout]]) -> None:
+    def observe(self, visits: Sequence[Visit], groups: Sequence[Group]) -> None:
         """Called with the groups of every process, so that all of them weigh the next votes alike."""
-        if self.favourites:
-            for visit, group in zip(visits, groups, strict=True):
-                self.favourites.observe(visit.question, group)
+        for visit, group in zip(visits, groups, strict=True):
+            if self.favourites and visit.question.id not in self.wide_votes:
+                counts = Counter(entry.answer for entry in group.entries if entry.answer)
+                self.favourites.observe(visit.question, {name: n / len(group.entries) for name, n in counts.items()})

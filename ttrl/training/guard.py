@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ttrl.data.types import Question
 from ttrl.processes import spread
 from ttrl.rewards.vote import vote
-from ttrl.rollouts.sampler import Sampler, as_shown
+from ttrl.rollouts.policy import Policy, as_shown
 from ttrl.rollouts.types import GREEDY, Rollout, Variant
+from ttrl.rollouts.wording import can_be_named
 
 PROBE_QUESTIONS = 32
 _MAX_ORDERS = 4
@@ -26,18 +27,21 @@ class Vitals:
     consistency: float  # the share of a question's orders that give its commonest option
 
 
-def probe(sampler: Sampler, questions: Sequence[Question]) -> Vitals:
-    """Greedy answers on the standard path, in several orders whether or not training rotates them."""
+def probe(policy: Policy, questions: Sequence[Question]) -> Vitals:
+    """Greedy answers on the standard path. A list is shown in several orders, whether or not training rotates it."""
+    policy = replace(policy, wording=replace(policy.wording, closed=False))  # a ranked letter is never unreadable
 
     def ask(share: Sequence[Question]) -> list[list[Rollout]]:
-        return sampler.sample(share, [[Variant(shift=shift, sampling=GREEDY) for shift in _shifts(q)] for q in share])
+        pools = policy.sample(share, [[Variant(shift=s, sampling=GREEDY) for s in _shifts(policy, q)] for q in share])
+        return [[] if q.id in policy.engine.lost else pool for q, pool in zip(share, pools, strict=True)]
 
     questions = questions[:PROBE_QUESTIONS]
-    return vitals(questions, spread(ask, questions))
+    asked = [(question, pool) for question, pool in zip(questions, spread(ask, questions), strict=True) if pool]
+    return vitals([question for question, _ in asked], [pool for _, pool in asked])
 
 
-def _shifts(question: Question) -> list[int]:
-    options = len(question.choices) if question.can_rotate else 1
+def _shifts(policy: Policy, question: Question) -> list[int]:
+    options = len(question.choices) if not policy.wording.by_name(question) and question.can_rotate else 1
     orders = min(options, _MAX_ORDERS)
     return [number * options // orders for number in range(orders)]
 
@@ -50,7 +54,7 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
         result = vote(pool)
         if result.winner is not None:
             # An option that rotates is known by its text; one that cannot, by its letter.
-            rotates = question.can_rotate
+            rotates = can_be_named(question) or question.can_rotate
             answers[question.choices[question.letters.index(result.winner)] if rotates else result.winner] += 1
         if len(pool) > 1:
             agreements.append(result.agreement)
@@ -60,7 +64,7 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
     return Vitals(
         questions=len(questions),
         rotated=len(agreements),
-        unreadable=sum(sum(r.answer is None for r in pool) / len(pool) for pool in pools) / len(pools),
+        unreadable=sum(sum(r.answer is None for r in pool) / len(pool) for pool in pools) / max(1, len(pools)),
         top_answer=max(answers.values(), default=0) / max(1, answers.total()),
         top_letter=max(letters.values(), default=0) / max(1, letters.total()),
         consistency=sum(agreements) / max(1, len(agreements)),

@@ -1,12 +1,14 @@
 """Log-probabilities of completions on the standard path, with each shared token computed once."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ttrl.models.decoder import Decoder, Frame
+from ttrl.models.likelihood import branches, reply_logprobs
 from ttrl.models.prompts import Prompt
 
 Completion = tuple[Prompt, tuple[int, ...]]
@@ -27,9 +29,7 @@ def score(
     distinct = sorted({item for item in completions if item[1]}, key=lambda item: (item[0].group, item[0].key, item[1]))
     batches = [(batch, [prompt.extended(ids[:-1]) for prompt, ids in batch]) for batch in _batches(distinct)]
     frames = [decoder.frame(inputs) for _, inputs in batches]
-    if checkpointing is None:
-        units = sum(frame.pack.ids.numel() for frame in frames) * len(decoder.layers) * decoder.config.hidden_size
-        checkpointing = units * _ACTIVATION_BYTES_PER_UNIT > _ACTIVATION_BUDGET
+    checkpointing = _would_take_much_memory(decoder, frames) if checkpointing is None else checkpointing
     scores: dict[Completion, Tensor] = {}
     for (batch, inputs), frame in zip(batches, frames, strict=True):
         hidden = _hidden_states(decoder, frame, checkpointing and torch.is_grad_enabled()).flatten(0, 1)
@@ -38,6 +38,35 @@ def score(
         values = _token_scores(decoder, hidden[torch.cat(slots).to(decoder.device)], targets, temperature)
         scores.update(zip(batch, values.split([len(ids) for _, ids in batch]), strict=True))
     return [scores[item] if item[1] else torch.zeros(0, 2, device=decoder.device) for item in completions]
+
+
+@dataclass(frozen=True)
+class Options:
+    """A prompt, and `ways` replies for each of its options."""
+
+    prompt: Prompt
+    replies: tuple[tuple[int, ...], ...]
+    ways: int
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.prompt.key, hash(self.replies)  # of integers alone, so it is the same in every process
+
+
+def option_logprobs(decoder: Decoder, asked: Sequence[Options], checkpointing: bool | None = False) -> list[Tensor]:
+    """For each of `asked`, the log-likelihood of every option."""
+    inputs = [branch for options in asked for branch in branches(options.prompt, options.replies)]
+    frame = decoder.frame(inputs)
+    checkpointing = _would_take_much_memory(decoder, [frame]) if checkpointing is None else checkpointing
+    hidden = _hidden_states(decoder, frame, checkpointing and torch.is_grad_enabled())
+    replies = [reply for options in asked for reply in options.replies]
+    values = reply_logprobs(decoder, hidden, frame.pack, inputs, replies).split([len(o.replies) for o in asked])
+    return [part.view(-1, options.ways).logsumexp(1) for part, options in zip(values, asked, strict=True)]
+
+
+def _would_take_much_memory(decoder: Decoder, frames: Sequence[Frame]) -> bool:
+    units = sum(frame.pack.ids.numel() for frame in frames) * len(decoder.layers) * decoder.config.hidden_size
+    return units * _ACTIVATION_BYTES_PER_UNIT > _ACTIVATION_BUDGET
 
 
 def _batches(completions: Sequence[Completion]) -> Iterator[list[Completion]]:

@@ -1,4 +1,4 @@
-"""Runs beside the trainer: shows progress, consults the guard, and holds a healthy adapter to fall back on."""
+"""Runs beside the trainer: consults the guard, watches for NaN, and holds a healthy adapter to fall back on."""
 
 import shutil
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers import TrainerCallback
 
-from ttrl.processes import world
-from ttrl.runs.folder import RunFolder, flush_to_disk
+from ttrl.errors import NotFinite
+from ttrl.journal import Journal
+from ttrl.processes import gather, world
 from ttrl.training.guard import Vitals, diagnose, is_clearly_healthy
 from ttrl.training.trainer import LabelFreeTrainer
 
@@ -26,18 +26,18 @@ class Supervisor(TrainerCallback):
     def __init__(
         self,
         trainer: LabelFreeTrainer,
-        run: RunFolder,
+        journal: Journal,
         every: int,
-        probe: Callable[[int], Vitals] | None,
+        probe: Callable[[int], Vitals | None],
         on_new_weights: Callable[[], None],
-        extra_notes: Callable[[], dict[str, Any]],
+        more_progress: Callable[[], dict[str, Any]],
     ) -> None:
-        self._trainer, self._run, self._every, self._probe = trainer, run, every, probe
-        self._on_new_weights, self._extra_notes = on_new_weights, extra_notes
+        """`probe` tries the model at a step. It gives no vitals where the guard is off."""
+        self._trainer, self._journal, self._every, self._probe = trainer, journal, every, probe
+        self._on_new_weights, self._more_progress = on_new_weights, more_progress
         self._weights = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         self._updated = False
-        self.checks: list[dict[str, Any]] = list(run.notes.get("checks", []))
-        self.updates: int = run.notes.get("updates", 0)
+        self.checks, self.updates = list(journal.progress.checks), journal.progress.updates
         self.stop_reason: str | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -45,18 +45,25 @@ class Supervisor(TrainerCallback):
         self._last_check = state.global_step
         self._remember(state.global_step)
         if (fallback := _checkpoint(args, state) / _FALLBACK).exists():
-            self.kept_step, self._healthy = torch.load(fallback)
-        if not self.checks:
+            self.kept_step, self._healthy = torch.load(fallback, weights_only=True)
+        if not state.global_step:
             self._check(0)
-        silent = not world().is_main_process
-        self._bar = tqdm(desc="Training", total=state.max_steps, initial=state.global_step, unit="step", disable=silent)
+        self._meter = self._journal.meter("Training", state.max_steps, state.global_step)
+        self._advance = self._meter.__enter__()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._updated = any(weight.grad is not None for weight in self._weights)
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        self._updated = bool(gradients)
+        if not all(gather([self._trainer.loss_is_finite])):
+            raise NotFinite("The loss is not finite.")
+        if gradients and not torch.nn.utils.get_total_norm(gradients).isfinite():
+            raise NotFinite("The gradient is not finite.")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.update()
+        self._advance(1)
         if self._updated:
+            if not torch.nn.utils.get_total_norm(self._weights).isfinite():
+                raise NotFinite("The adapter's weights are not finite.")
             self.updates += 1
             self._on_new_weights()
         due = state.global_step - self._last_check >= self._every and self._trainer.between_generations
@@ -66,7 +73,7 @@ class Supervisor(TrainerCallback):
         self._last_check = state.global_step
         is_safe = self._check(state.global_step)
         if self.stop_reason:
-            self._restore()
+            self.fall_back()
             control.should_training_stop = True
         else:
             if is_safe or is_last:
@@ -75,10 +82,10 @@ class Supervisor(TrainerCallback):
 
     def _check(self, step: int) -> bool:
         """Whether the adapter is fit to fall back on. Sets `stop_reason`."""
-        if not self._probe:
-            return True
-        with self._run.timing("guard"):
+        with self._journal.timing("guard"):
             now = self._probe(step)
+        if not now:
+            return True
         self.checks.append({"step": step, "vitals": asdict(now)})
         start = Vitals(**self.checks[0]["vitals"])
         self.stop_reason = diagnose(start, now)
@@ -89,26 +96,27 @@ class Supervisor(TrainerCallback):
         self._healthy = [weight.detach().to("cpu", copy=True) for weight in self._weights]
 
     @torch.no_grad()
-    def _restore(self) -> None:
+    def fall_back(self) -> None:
         for weight, healthy in zip(self._weights, self._healthy, strict=True):
             weight.copy_(healthy)
         self._on_new_weights()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The checkpoint counts only once the run's state names it. Until then, the one before it stays.
+        # The checkpoint counts only once the progress names it. Until then, the one before it stays.
         newest = _checkpoint(args, state)
-        if world().is_main_process:
-            if self.kept_step < state.global_step:
-                torch.save((self.kept_step, self._healthy), newest / _FALLBACK)
-            flush_to_disk(newest)
-        self._run.commit(checkpoint=newest.name, checks=self.checks, updates=self.updates, **self._extra_notes())
+        if world().is_main_process and self.kept_step < state.global_step:
+            torch.save((self.kept_step, self._healthy), newest / _FALLBACK)
+        self._journal.secure(newest)
+        checks = list(self.checks)
+        self._journal.commit(checkpoint=newest.name, checks=checks, updates=self.updates, **self._more_progress())
         if world().is_main_process:
             for older in set(newest.parent.glob("checkpoint-*")) - {newest}:
                 shutil.rmtree(older)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "agreement" in logs:
-            self._bar.set_postfix({name: f"{logs[name]:.2f}" for name in ("reward", "agreement")}, refresh=False)
+            self._advance(0, reward=logs["reward"], agreement=logs["agreement"])
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.close()
+    def close(self) -> None:
+        if hasattr(self, "_meter"):
+            self._meter.__exit__(None, None, None)

@@ -1,70 +1,140 @@
 "use strict";
-const PAGE_SIZE = 20;
-const TAGS = ["wrong", "fixed", "broken", "changed", "unreadable", "trained on"];
+const PAGE_SIZES = { gallery: 120, questions: 20 };
+const LISTED_OPTIONS = 26;
 const byId = (id) => document.getElementById(id);
-const cards = JSON.parse(byId("data").textContent);
-const view = { tag: "all", search: "", page: 0 };
+const data = JSON.parse(byId("data").textContent);
+const cards = new Map(data.cards.map((item) => [item.id, item]));
+const START = { view: data.gallery ? "gallery" : "questions", tag: "all", label: "", search: "", page: "0" };
+let state = START;
 
 // Children are appended as nodes or as text, never parsed as HTML.
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
+  node.append(...children.filter((child) => child || child === 0));
   return node;
 }
 
-function answer(label, value, correct) {
+const pictures = (item) => item.images.map((jpeg) => element("img", { src: "data:image/jpeg;base64," + jpeg, alt: "" }));
+const plain = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").replaceAll("_", " ").toLowerCase().trim();
+const labelOf = (item) => item.label[0] ?? "(no answer)";
+const percent = (share) => `${Math.round(100 * share)}%`;
+
+function answer(title, value, correct) {
   const [className, sign] = correct === null ? ["", ""] : correct ? ["right", " ✓"] : ["wrong", " ✗"];
-  return element("span", { className }, label + (value ?? "unreadable") + sign);
+  return element("span", { className }, title + (value ?? "unreadable") + sign);
 }
 
-function pool({ title, vote, rollouts }) {
-  const shares = vote.map(([name, share]) => `${name} ${Math.round(100 * share)}%`).join(" · ");
-  const heading = rollouts.length === 1 ? `${title}: the reply` : `${title}: ${shares || "no readable reply"}`;
-  const rows = rollouts.map(([value, correct, text, notes]) =>
-    element("tr", {},
-      element("td", {}, answer("", value, correct)),
-      element("td", {}, element("pre", {}, text)),
-      element("td", {}, notes)));
-  return element("details", {}, element("summary", {}, heading), element("table", {}, ...rows));
+function tally(vote) {
+  const tie = vote.length > 1 && vote[0][1] === vote[1][1] ? " (a tie)" : "";
+  return vote.map(([name, share]) => `${name} ${percent(share)}`).join(" · ") + tie || "no readable reply";
+}
+
+function pool({ title, vote, replies }) {
+  const heading = replies.length === 1 && vote.length < 2 ? `${title}: the reply` : `${title}: ${tally(vote)}`;
+  if (!replies.length) return element("p", { className: "note" }, heading);
+  const rows = replies.map(([value, correct, text, notes]) =>
+    element("li", {}, element("pre", {}, text), element("p", { className: "note" }, answer("Read as ", value, correct), notes && ` · ${notes}`)));
+  return element("details", {}, element("summary", {}, heading), element("ul", { className: "replies" }, ...rows));
 }
 
 function card(item) {
-  const images = item.images.map((data) => element("img", { src: "data:image/jpeg;base64," + data, alt: item.id }));
-  const answers = item.answers.map(([label, value, correct]) => answer(label + ": ", value, correct));
-  if (item.gold !== null) answers.push(answer("Gold: ", item.gold, null));
+  const options = data.lists[item.list];
+  const answers = item.answers.map(([title, value, correct]) => answer(title + ": ", value, correct));
   return element("article", { className: "card" },
-    ...(images.length ? [element("div", {}, ...images)] : []),
+    item.images.length > 0 && element("div", {}, ...pictures(item)),
     element("div", { className: "body" },
       element("p", { className: "note" }, [item.id, ...item.tags].join(" · ")),
       element("p", { className: "question", dir: "auto" }, item.text),
-      element("ol", { type: "A" }, ...item.choices.map((choice) => element("li", {}, choice))),
-      element("p", { className: "answers" }, ...answers),
+      !data.gallery && options.length <= LISTED_OPTIONS && element("ol", { type: "A" }, ...options.map((name) => element("li", {}, name))),
+      element("p", { className: "answers" }, ...answers, item.gold !== null && answer("Key: ", item.gold, null)),
+      ...item.votes.map(([title, vote]) => element("p", { className: "vote" }, `${title}: ${tally(vote)}`)),
       ...item.pools.map(pool),
-      ...(item.history.length ? [element("p", { className: "note" }, "Votes during training")] : []),
-      ...item.history.map(pool)));
+      item.history.length > 0 && element("p", { className: "note" }, "Votes during training"),
+      ...item.history.map(pool),
+      correction(item)));
 }
 
-function tagged(tag) {
-  return cards.filter((item) => tag === "all" || item.tags.includes(tag));
+function tile(item) {
+  const mine = given[item.id]?.answer;
+  const remark = mine ? element("span", { className: "mine" }, `You: ${mine}`)
+    : item.label[1] === false && element("span", { className: "wrong" }, `✗ ${item.gold}`);
+  const open = () => {
+    byId("opened").replaceChildren(card(item));
+    byId("dialog").showModal();
+  };
+  return element("button", { className: "tile", value: item.id, title: item.id, onclick: open }, pictures(item)[0],
+    element("span", {}, item.confidence.toFixed(2) + (item.tags.includes("tie") ? " tie" : "")), remark);
 }
 
-function show(change) {
-  Object.assign(view, change);
-  const matching = tagged(view.tag).filter((item) => `${item.id} ${item.text}`.toLowerCase().includes(view.search));
-  const start = view.page * PAGE_SIZE;
-  const end = Math.min(start + PAGE_SIZE, matching.length);
-  byId("cards").replaceChildren(...matching.slice(start, end).map(card));
-  byId("position").textContent = matching.length ? `${start + 1}–${end} of ${matching.length}` : "none";
+function gallery(items, all) {
+  return [...Map.groupBy(items, labelOf)].flatMap(([label, members]) => [
+    element("h3", {}, `${label} (${all.filter((item) => labelOf(item) === label).length})`),
+    element("div", { className: "tiles" }, ...members.map(tile)),
+  ]);
+}
+
+function show() {
+  for (const button of byId("views").children) button.setAttribute("aria-pressed", button.value === state.view);
+  const isChecking = state.view === "check";
+  byId("browse").hidden = byId("figures").hidden = isChecking;
+  byId("check").hidden = !isChecking;
+  showCount();
+  if (isChecking) return showCheck();
+
+  const search = plain(state.search);
+  const found = data.cards.filter((item) => item.words.includes(search) && (!state.label || labelOf(item) === state.label));
+  const tagged = (tag) => found.filter((item) => tag === "all" || item.tags.includes(tag));
+  for (const button of byId("filters").children) {
+    button.textContent = `${button.value} (${tagged(button.value).length})`;
+    button.setAttribute("aria-pressed", button.value === state.tag);
+  }
+  const matching = tagged(state.tag);
+  if (state.view === "gallery") matching.sort((a, b) => a.rank - b.rank || a.confidence - b.confidence);
+  const size = PAGE_SIZES[state.view] ?? PAGE_SIZES.questions;
+  const start = (Number(state.page) || 0) * size;
+  const items = matching.slice(start, start + size);
+  byId("cards").replaceChildren(...(state.view === "gallery" ? gallery(items, matching) : items.map(card)));
+  byId("order").hidden = state.view !== "gallery";
+  byId("position").textContent = items.length ? `${start + 1}–${start + items.length} of ${matching.length}` : "none";
   byId("previous").disabled = !start;
-  byId("next").disabled = end >= matching.length;
-  for (const button of byId("filters").children) button.setAttribute("aria-pressed", button.value === view.tag);
+  byId("next").disabled = start + size >= matching.length;
+  if (byId("search").value !== state.search) byId("search").value = state.search;
+  byId("label").value = state.label;
 }
 
-for (const tag of ["all", ...TAGS]) {
-  const count = tagged(tag).length;
-  if (count) byId("filters").append(element("button", { value: tag, onclick: () => show({ tag, page: 0 }) }, `${tag} (${count})`));
+// The address holds the view, so that Back and a reload keep it.
+function go(change, replace = false) {
+  state = { ...state, page: "0", ...change };
+  const address = "#" + new URLSearchParams(Object.entries(state).filter(([name, value]) => value !== START[name]));
+  history[replace ? "replaceState" : "pushState"](null, "", address);
+  show();
+  if ("page" in change || "view" in change) byId("top").scrollIntoView();
 }
-byId("search").oninput = (event) => show({ search: event.target.value.toLowerCase(), page: 0 });
-byId("previous").onclick = () => show({ page: view.page - 1 });
-byId("next").onclick = () => show({ page: view.page + 1 });
-show({});
+
+function fromAddress() {
+  state = { ...START, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
+  show();
+}
+
+function begin() {
+  const classes = [...Map.groupBy(data.cards, labelOf)].sort((a, b) => b[1].length - a[1].length);
+  classes.forEach(([label, members], rank) => {
+    for (const item of members) Object.assign(item, { rank, words: plain([item.id, item.text, label, item.gold].join("\n")) });
+    if (data.gallery) byId("label").append(element("option", { value: label }, `${label} (${members.length})`));
+  });
+  for (const tag of new Set(["all", ...data.cards.flatMap((item) => item.tags).sort().reverse()])) {
+    byId("filters").append(element("button", { value: tag, onclick: () => go({ tag }) }));
+  }
+  for (const button of byId("views").children) button.onclick = () => go({ view: button.value });
+  byId("search").oninput = (event) => go({ search: event.target.value }, state.search !== "");
+  byId("label").onchange = (event) => go({ label: event.target.value });
+  byId("previous").onclick = () => go({ page: String(Number(state.page) - 1) });
+  byId("next").onclick = () => go({ page: String(Number(state.page) + 1) });
+  byId("dialog").onclose = () => {
+    const name = document.activeElement.value;
+    show();
+    [...document.querySelectorAll(".tile")].find((one) => one.value === name)?.focus();
+  };
+  addEventListener("popstate", fromAddress);
+  fromAddress();
+}

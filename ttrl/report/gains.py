@@ -5,18 +5,11 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from ttrl.answers import same_answer
-from ttrl.eval import metrics
-from ttrl.eval.metrics import Answers
-from ttrl.eval.statistics import paired
-from ttrl.runs.folder import FORMAT
+from ttrl.report import metrics
+from ttrl.report.answers import same
+from ttrl.report.metrics import Answers
 from ttrl.runs.records import Records
-
-CONTROLS = ("random", "format", "gold")
-
-
-def _same(first: str | None, second: str | None) -> bool:
-    return first == second or (first is not None and second is not None and same_answer(first, second))
+from ttrl.statistics import paired
 
 
 def _side(records: Records, phase: str, names: Sequence[str], votes: Answers) -> dict[str, float]:
@@ -26,13 +19,13 @@ def _side(records: Records, phase: str, names: Sequence[str], votes: Answers) ->
     if correct := metrics.marks(records.data, answers):
         figures = {"greedy": fmean(correct.values())} | figures
     if votes:
-        figures["agreement"] = fmean(votes[name] is not None and _same(answers[name], votes[name]) for name in names)
+        figures["agreement"] = fmean(votes[name] is not None and same(answers[name], votes[name]) for name in names)
     return figures
 
 
 def _change(records: Records, names: Sequence[str]) -> dict[str, Any]:
     old, new = ({name: records.phases[phase][name][0].answer for name in names} for phase in ("before", "after"))
-    change: dict[str, Any] = {"answers_changed": sum(not _same(old[name], new[name]) for name in names)}
+    change: dict[str, Any] = {"answers_changed": sum(not same(old[name], new[name]) for name in names)}
     before, after = metrics.marks(records.data, old), metrics.marks(records.data, new)
     if before:
         change |= asdict(paired(list(before.values()), list(after.values())))
@@ -42,12 +35,17 @@ def _change(records: Records, names: Sequence[str]) -> dict[str, Any]:
     return change
 
 
+def _untrained_votes(records: Records, names: Sequence[str]) -> Answers:
+    pools = records.phases["vote"]
+    own = metrics.winners({name: pools[name] for name in names if name in pools})
+    return own | {name: next(iter(wide)) for name in own if (wide := records.predictions[name].get("untrained"))}
+
+
 def summarise_training(records: Records) -> dict[str, Any]:
-    notes, data = records.notes, records.data
-    trained_on = set(notes["adapt"])
-    held_out = [name for name in records.phases["after"] if name not in trained_on]
-    names = held_out or notes["adapt"]
-    votes = metrics.winners({name: records.phases["vote"][name] for name in names if name in records.phases["vote"]})
+    progress, data, held_out = records.progress, records.data, records.held_out
+    adapt = [name for name in progress.adapt or () if name not in progress.lost]
+    names = held_out or adapt
+    votes = _untrained_votes(records, names)
     before, after = _side(records, "before", names, votes), _side(records, "after", names, votes)
     scored = {
         phase: metrics.marks(data, metrics.winners({name: records.phases[phase][name] for name in names}))
@@ -55,11 +53,14 @@ def summarise_training(records: Records) -> dict[str, Any]:
     }
     if majority := metrics.marks(data, votes):
         before["majority"], scored["majority"] = fmean(majority.values()), majority
+    if scored["after"] and records.settings["consult"] != "none":  # the labels of the sheet
+        after["majority"] = fmean(metrics.marks(data, {n: records.predictions[n]["answer"] for n in names}).values())
     summary = {
-        "format": FORMAT,
         "command": "train",
         "reward": records.settings["reward"],
-        "control": records.settings["reward"] in CONTROLS,
+        "gradient": records.settings["gradient"],
+        "control": bool(progress.control),
+        **({"control_because": progress.control} if progress.control else {}),
         "scored_on": "held-out" if held_out else "training",
         "questions": len(names),
         "labelled": len(scored["after"]),
@@ -67,10 +68,10 @@ def summarise_training(records: Records) -> dict[str, Any]:
         "after": after,
         "intervals": {name: metrics.accuracy(marked.values())["interval"] for name, marked in scored.items() if marked},
         "change": _change(records, names),
-        "left_out": len(data.questions) - len(trained_on) - len(held_out),
+        "left_out": len(data.questions) - len(adapt) - len(held_out) - len(progress.lost),
         "strata": metrics.strata(data, scored["after"]),
-        "training": notes["training"],
+        "training": vars(progress.training),
     }
-    if held_out:
-        summary["adapted"] = {phase: _side(records, phase, notes["adapt"], {}) for phase in ("before", "after")}
+    if held_out and adapt:
+        summary["adapted"] = {phase: _side(records, phase, adapt, {}) for phase in ("before", "after")}
     return summary

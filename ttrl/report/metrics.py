@@ -9,12 +9,11 @@ from typing import Any
 from ttrl.data.benchmarks import BENCHMARKS
 from ttrl.data.scoring import is_correct, is_within
 from ttrl.data.types import QuestionSet
-from ttrl.eval.cost import UNITS
-from ttrl.eval.statistics import diversity, guessing_at_k, pass_at_k, wilson
 from ttrl.rewards.vote import vote
+from ttrl.rollouts.checked import UNITS
 from ttrl.rollouts.types import Rollout
-from ttrl.runs.folder import FORMAT
 from ttrl.runs.records import Pools, Records
+from ttrl.statistics import diversity, guessing_at_k, pass_at_k, wilson
 
 Answers = Mapping[str, str | None]
 
@@ -85,7 +84,7 @@ def winners(pools: Pools, k: int | None = None) -> dict[str, str | None]:
     return {name: vote(pool[:k]).winner for name, pool in pools.items()}
 
 
-def coverage(data: QuestionSet, pools: Pools, largest_k: int) -> list[dict[str, float]]:
+def coverage(data: QuestionSet, pools: Pools, largest: int) -> list[dict[str, float]]:
     """pass@k, never without the vote and the guessing line beside it."""
     options = {question.id: len(question.choices) for question in data.questions}
     labelled = {name: pool for name, pool in pools.items() if name in data.key}
@@ -98,8 +97,8 @@ def coverage(data: QuestionSet, pools: Pools, largest_k: int) -> list[dict[str, 
             "majority": fmean(marks(data, winners(labelled, k)).values()),
             "guessing": fmean(guessing_at_k(options[name], k) for name in labelled),
         }
-        for k in range(1, largest_k + 1)
-        if labelled and (k <= 16 or k % 8 == 0 or k == largest_k)
+        for k in range(1, largest + 1)
+        if labelled and (k <= 16 or k % 8 == 0 or k == largest)
     ]
 
 
@@ -132,30 +131,39 @@ def paths(data: QuestionSet, pools: Pools) -> list[dict[str, Any]]:
     return table
 
 
+def largest_k(records: Records) -> int:
+    # A pool that stopped because it agreed is no fair sample, so it has no pass@k.
+    if records.progress.greedy or records.settings["early_stop"]:
+        return 0
+    smallest = min(len(records.phases["eval"].get(name, ())) for name in records.predictions)
+    return min(smallest, records.settings["k"] or smallest)
+
+
 def summarise_evaluation(records: Records) -> dict[str, Any]:
     data, settings = records.data, records.settings
     pools = {name: records.phases["eval"].get(name, []) for name in records.predictions}
     selected = {name: row["answer"] for name, row in records.predictions.items()}
     correct = marks(data, selected)
-    single = settings["method"] in ("zero-shot", "cot")
-    # A pool that stopped because it agreed is no fair sample, so it has no pass@k.
-    largest_k = 0 if single or settings["early_stop"] else min(map(len, pools.values()))
-    largest_k = min(largest_k, settings["k"] or largest_k)
+    single = records.progress.greedy
     plain = "greedy" if single else "majority"
 
     def headline(pools: Pools) -> tuple[dict[str, dict[str, bool]], list[dict[str, float]]]:
-        return {plain: marks(data, winners(pools, settings["k"]))}, coverage(data, pools, largest_k)
+        return {plain: marks(data, winners(pools, settings["k"]))}, coverage(data, pools, largest_k(records))
 
     def figures(scored: Mapping[str, Mapping[str, bool]], curve: Sequence[Mapping[str, float]]) -> dict[str, float]:
         means = {name: fmean(marked.values()) for name, marked in scored.items() if marked}
         return means | {f"pass@{point['k']}": point["unbiased"] for point in curve}
 
     scored, curve = headline(pools)
-    if settings["selector"] != "majority":
+    rows = records.predictions
+    if any("alone" in row for row in rows.values()):  # the wide vote, and what each of its steps gives
+        stages = ["alone", *["without_neighbours"] * ("neighbours" in settings["consult"])]
+        by_stage = {s: marks(data, {name: row.get(s, row["answer"]) for name, row in rows.items()}) for s in stages}
+        scored = {plain: correct} | (by_stage if settings["consult"] != "none" else {})
+    elif settings["selector"] != "majority":
         scored["selected"] = correct
     summary: dict[str, Any] = {
-        "format": FORMAT,
-        "command": "eval",
+        "command": records.command,
         "method": settings["method"],
         "selector": settings["selector"],
         "questions": len(pools),
@@ -166,7 +174,7 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
         "strata": strata(data, correct),
         "cost": {unit: fmean(row[unit] for row in records.predictions.values()) for unit in UNITS},
     }
-    summary["cost"]["passes"] = summary["cost"]["layer_applications"] / records.notes["layers"]
+    summary["cost"]["passes"] = summary["cost"]["layer_applications"] / records.progress.layers
     if correct and any(rollout.repaired for pool in pools.values() for rollout in pool):
         summary["without_repair"] = figures(*headline(without_repair(pools)))
     if not single:

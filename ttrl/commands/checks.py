@@ -1,0 +1,99 @@
+"""Refuses settings that cannot work together, before any data is read."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from ttrl.config import EvalConfig, RunConfig, TrainConfig
+from ttrl.errors import UserError
+from ttrl.rollouts.paths import parse_paths
+
+Config = TypeVar("Config")
+
+_AT_LEAST_ONE = (
+    "limit subset n max_pixels max_prompt_tokens max_new_tokens batch_size threads adapt epochs votes check_every "
+    "lora_rank lora_alpha k descriptions description_tokens chains beam_width beam_branches beam_depth step_tokens"
+)
+_RANGES = dict.fromkeys(_AT_LEAST_ONE.split(), (1, float("inf"))) | {
+    **dict.fromkeys(("top_k", "cache_gb", "learning_rate"), (0, float("inf"))),
+    "seed": (0, 2**31),
+    "top_p": (1e-6, 1),
+    "temperature": (0, 100),
+    "min_agreement": (0, 1),
+    "lora_dropout": (0, 0.99),
+}
+# Fields of GRPOConfig that would be ignored or would break a promise, by prefix.
+_GRPO_REFUSED = {
+    ("use_vllm", "vllm_"): "use --engine vllm",
+    ("min_p", "repetition_", "generation_kwargs", "cache_impl", "use_transformers_"): "ttrl samples by itself",
+    ("chat_template_kwargs",): "use --thinking",
+    ("model_init_", "trust_remote_", "cast_lm_head", "use_liger", "torch_compile"): "ttrl loads and runs the model",
+    ("fsdp", "deepspeed", "parallelism_"): "only DDP is supported",
+    ("shuffle_dataset", "data_seed", "ignore_data_skip"): "the order of the questions follows --seed",
+    ("save_", "resume_from", "load_best", "enable_jit"): "use --check_every and --resume",
+    ("eval_", "do_eval"): "held-out questions are scored at the end, and must not steer the run",
+    ("push_to_hub", "hub_", "log_completions_hub"): "upload adapter/ yourself",
+    ("use_cpu",): "hide the GPUs with CUDA_VISIBLE_DEVICES",
+}
+_GRPO_HARMLESS = {"use_cpu": True, "use_vllm": False}
+
+
+def check_ranges(config: Config) -> Config:
+    for name, (lowest, highest) in _RANGES.items():
+        value = getattr(config, name, None)
+        if value is not None and not lowest <= value <= highest:
+            bounds = f"at least {lowest}" if highest == float("inf") else f"from {lowest} to {highest}"
+            raise UserError(f"--{name} must be {bounds}, not {value}.")
+    return config
+
+
+def check_run(config: RunConfig, voters: int) -> None:
+    from ttrl.commands.engines import is_served, offers
+
+    if config.rollouts == "temperature" and (config.paths, config.reuse, config.tokens) != ("auto", "prompt", "all"):
+        raise UserError("--paths, --reuse and --tokens are about layer reuse: add --rollouts arch.")
+    if config.rollouts == "arch" and not offers(config).reuses_layers:
+        raise UserError(
+            f"The engine {config.engine} cannot reuse layers: with one KV cache for each attention module, a second "
+            "pass would overwrite the first. Use --engine transformers, or --rollouts temperature."
+        )
+    if not is_served(config) and (config.vllm_url or config.vllm_args):
+        raise UserError("--vllm_url and --vllm_args need --engine vllm.")
+    if config.paths not in ("auto", "paper") and (count := len(parse_paths(config.paths))) > voters:
+        raise UserError(f"With the standard path, --paths names {count}, and the pool holds {voters}. Raise --n.")
+
+
+def check_training(config: TrainConfig, needs_certainty: bool) -> None:
+    from ttrl.commands.engines import offers
+
+    for prefixes, reason in _GRPO_REFUSED.items():
+        for name, value in config.grpo.items():
+            if name.startswith(prefixes) and _GRPO_HARMLESS.get(name, ...) != value:
+                raise UserError(f"--grpo.{name} does not apply here: {reason}.")
+    if (config.n or 0) < 2 or (config.votes or 0) < (config.n or 0):
+        raise UserError("GRPO compares the rollouts of a group: --n must be at least 2, and --votes at least --n.")
+    if needs_certainty and not offers(config).measures_certainty:
+        raise UserError(f"This reward needs every token's probability, which {config.engine} does not return.")
+    check_run(config, config.votes or 0)
+
+
+def check_evaluation(config: EvalConfig) -> None:
+    from ttrl.commands.engines import is_served
+    from ttrl.eval.methods import METHODS, traits_of
+    from ttrl.plugins import find_part
+
+    traits = traits_of(find_part(config.method, "--method", METHODS))
+    if not traits.varies and (config.rollouts == "arch" or config.rotate):
+        raise UserError(
+            f"--method {config.method} has no pool to vary. Use --method sc with --rollouts arch or --rotate."
+        )
+    if config.early_stop and not traits.stops_early:
+        raise UserError("--early_stop needs --method sc.")
+    if config.k and config.k > (config.n or 0) and not traits.open_ended:
+        raise UserError(f"--k {config.k} is more than the {config.n} rollouts of a pool.")
+    if config.imageclef and config.repair == "none":
+        raise UserError("--imageclef needs a letter for every question, so --repair cannot be none.")
+    if config.prm_system_prompt and not Path(config.prm_system_prompt).expanduser().is_file():
+        raise UserError(f"--prm_system_prompt {config.prm_system_prompt[:80]} is not a file.")
+    if is_served(config) and config.quantize:
+        raise UserError("--quantize does not reach a vLLM server. Serve a quantised checkpoint instead.")
+    check_run(config, config.n or 0)

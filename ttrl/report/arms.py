@@ -1,0 +1,78 @@
+"""Runs that differ only in their seed, taken together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from ttrl.report import metrics
+from ttrl.rollouts.checked import UNITS
+from ttrl.runs.records import Records
+from ttrl.statistics import over_seeds
+
+_NOT_AN_ARM = ("seed", "split_seed", "wandb", "batch_size", "threads", "cache_gb", "vllm_url", "prm_url")
+_TRAINING_PHASES = ("screen", "vote", "preflight", "train")
+
+
+def answers_of(run: Records, phase: str = "after") -> metrics.Answers:
+    if run.command != "train":
+        return {name: row["answer"] for name, row in run.predictions.items()}
+    return {name: run.phases[phase][name][0].answer for name in run.held_out or run.phases[phase]}
+
+
+def _settings(run: Records) -> dict[str, str]:
+    flat = run.settings | {f"grpo.{name}": value for name, value in run.settings.get("grpo", {}).items()}
+    return {"command": run.command} | {n: str(v) for n, v in flat.items() if n not in (*_NOT_AN_ARM, "grpo")}
+
+
+def arms(runs: Sequence[Records]) -> list[dict[str, Any]]:
+    groups: dict[tuple[tuple[str, str], ...], list[Records]] = defaultdict(list)
+    for run in runs:
+        groups[tuple(sorted(_settings(run).items()))].append(run)
+    settings = [dict(key) for key in groups]
+    differing = [n for n in dict.fromkeys(n for one in settings for n in one) if len({s.get(n) for s in settings}) > 1]
+    # What was stated names an arm, unless that would give two of them one name.
+    stated = {"command", *(name for run in runs for name in run.state.identity.given)}
+    names = [name for name in differing if name.partition(".")[0] in stated]
+    if len({tuple(one.get(name) for name in names) for one in settings}) < len(settings):
+        names = differing
+    return [
+        _arm(", ".join(f"{name}={one[name]}" for name in names if name in one) or "all runs", members)
+        for one, members in zip(settings, groups.values(), strict=True)
+    ]
+
+
+def _arm(label: str, runs: Sequence[Records]) -> dict[str, Any]:
+    seeds = {(run.settings["seed"], run.settings.get("split_seed")): run for run in runs}  # a repeat is no new seed
+    runs = list(seeds.values())
+    arm: dict[str, Any] = {"arm": label, "runs": [str(run.path) for run in runs], "seeds": len(runs)}
+    after = [metrics.marks(run.data, answers_of(run)) for run in runs]
+    if all(after):
+        arm["questions"] = len({name for marks in after for name in marks})
+        arm["after"], interval = over_seeds(after)
+        arm["interval"] = max(0.0, interval[0]), min(1.0, interval[1])
+    if runs[0].command != "train":
+        rows = [row for run in runs for row in run.predictions.values()]
+        return arm | {unit: fmean(row[unit] for row in rows) for unit in UNITS} | {"coverage": _coverage(runs)}
+    if all(after):
+        before = [metrics.marks(run.data, answers_of(run, "before")) for run in runs]
+        gains = [{name: new[name] - old[name] for name in new} for old, new in zip(before, after, strict=True)]
+        arm["before"], arm["gain_by_seed"] = over_seeds(before)[0], [fmean(gain.values()) for gain in gains]
+        arm["gain"], arm["gain_interval"] = over_seeds(gains)
+    arm["training_seconds"] = fmean(sum(run.state.seconds.get(p, 0.0) for p in _TRAINING_PHASES) for run in runs)
+    outcomes = [run.progress.training for run in runs if run.progress.training]
+    return arm | {"updates": fmean(one.updates for one in outcomes), "stopped": sum(bool(o.stopped) for o in outcomes)}
+
+
+def _coverage(runs: Sequence[Records]) -> list[dict[str, float]]:
+    """The mean curve, with what k rollouts cost in passes through the decoder."""
+    curves = [metrics.coverage(run.data, run.phases["eval"], metrics.largest_k(run)) for run in runs]
+    passes = fmean(
+        row["sampling"]["layer_applications"] / run.progress.layers / max(1, len(run.phases["eval"].get(name, ())))
+        for run in runs
+        for name, row in run.predictions.items()
+    )
+    means = [
+        {name: fmean(point[name] for point in points) for name in points[0]} for points in zip(*curves, strict=False)
+    ]
+    return [point | {"passes": point["k"] * passes} for point in means]

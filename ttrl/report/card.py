@@ -1,0 +1,85 @@
+"""What makes an adapter usable without ttrl: its processor, how it was asked, and a model card."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ttrl.data.types import Question
+from ttrl.models.adapter_folder import ASKING
+from ttrl.models.prompts import Prompter
+from ttrl.rollouts.options import menu
+from ttrl.rollouts.wording import Wording
+from ttrl.runs.files import ADAPTER, write_atomically
+from ttrl.runs.records import Records
+
+CARD = "README.md"
+_KEPT = ("model", "dtype", "thinking", "reasoning", "ask", "consult")
+_STAND_IN = Question("", "Your question?", choices=("first option", "second option"), kind="choice")
+
+
+def save_processor(prompter: Prompter, folder: Path) -> None:
+    """With the run's image budget as its default."""
+    processor = copy.deepcopy(prompter.processor)
+    if prompter.family.sees_images:
+        images = processor.image_processor
+        for name, value in (prompter.image_settings | prompter.family.image_limit(images, prompter.max_pixels)).items():
+            setattr(images, name, type(images.size)(**value) if name == "size" else value)
+    processor.save_pretrained(folder)
+
+
+def ship(records: Records, summary: Mapping[str, Any], prompter: Prompter) -> None:
+    settings, folder, questions = records.settings, records.path / ADAPTER, records.data.questions
+    asking: dict[str, Any] = {name: settings[name] for name in _KEPT} | {"max_pixels": prompter.max_pixels}
+    example = questions[0]
+    if len({question.text for question in questions}) == 1:
+        asking["question"] = example.text
+    if len({frozenset(choices) for choices in {question.choices for question in questions}}) == 1:
+        asking["choices"] = list(example.choices)
+    if "question" not in asking:  # a card is for others to read, so it quotes no one question of the user's data
+        choices = example.choices and (tuple(asking.get("choices") or _STAND_IN.choices))
+        example = Question("", _STAND_IN.text, example.images, choices, example.kind)
+    asking |= {"data": "demo"} if summary["demo"] else {}
+    asking |= {"verdict": summary["verdict"], "usage": _usage(prompter, settings, example)}
+    save_processor(prompter, folder)
+    write_atomically(folder / ASKING, json.dumps(asking, indent=1) + "\n")
+    write_atomically(folder / CARD, model_card(asking, merged=False))
+
+
+def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question) -> dict[str, Any]:
+    is_closed = settings["gradient"] == "exact" or settings["consult"] != "none"
+    wording = Wording(
+        bool(settings["reasoning"]),
+        settings["max_new_tokens"],
+        not settings["thinking"],
+        settings["ask"] == "names",
+        is_closed,
+    )
+    question = Question("", question.text, question.images[:1], question.choices, question.kind)
+    chat = wording.chat(question)
+    text, start = prompter.text(chat), prompter.tokenizer.bos_token
+    usage = {"prompt": text, "has_image": bool(chat.images), "sees_images": prompter.family.sees_images}
+    usage |= {"special": prompter.family.sees_images and not (start and text.startswith(start)), "image_options": {}}
+    if chat.images and prompter.family.image_limit(images := prompter.processor.image_processor, 1):
+        # The snippet shrinks the picture as ttrl does, and the saved limit would then round it another way.
+        usage["image_options"] = {"size": {name: images.size[name] for name in ("shortest_edge", "longest_edge")}}
+    if not wording.ranks(question):
+        return usage | {"max_new_tokens": wording.token_limit(question), "banned": prompter.placeholder_ids}
+    shown = menu(prompter, wording, question)
+    replies = [
+        [list(ids) for ids in shown.replies[at : at + shown.ways]] for at in range(0, len(shown.replies), shown.ways)
+    ]
+    return usage | {"options": dict(zip(question.choices, replies, strict=True))}
+
+
+def model_card(asking: Mapping[str, Any], merged: bool) -> str:
+    # Literals of Python, and fences longer than any in the text: what the user typed stays text.
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("ttrl.report", "assets"), trim_blocks=True)
+    environment.filters["literal"] = lambda value: repr(value).replace("```", r"\x60\x60\x60")
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", json.dumps(asking))), default=0))
+    is_on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", asking["model"]))
+    return environment.get_template("card.md").render(**asking, merged=merged, fence=fence, is_on_hub=is_on_hub)

@@ -1,0 +1,50 @@
+"""predictions.csv."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ttrl.predictions import Prediction, name_of, prediction_of
+from ttrl.runs.records import Records
+
+COLUMNS = ("id", "image", "answer", "confidence", "runner_up")
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
+_NUMBER = re.compile(r"-\d+(?:\.\d+)?")
+
+
+def predictions_of(records: Records) -> list[Prediction]:
+    """With a person's answers in place of the model's."""
+    made, lost = [], records.progress.lost
+    for question in records.data.questions:
+        if question.id not in records.predictions and question.id not in lost:
+            continue
+        prediction = prediction_of(question, records.predictions.get(question.id), lost.get(question.id, ""))
+        if answer := name_of(question, records.answers.get(question.id, {}).get("answer")):
+            agrees = answer == prediction.answer
+            other, note = (prediction.runner_up, "checked") if agrees else (prediction.answer, "corrected")
+            prediction = replace(prediction, answer=answer, confidence=1.0, runner_up=other, note=note)
+        made.append(prediction)
+    return made
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def write_csv(rows: Iterable[Sequence[str]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(as_text, row) for row in rows)
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")  # Excel takes a file without the mark for ANSI
+
+
+def as_csv(predictions: Sequence[Prediction]) -> bytes:
+    header = [*COLUMNS, *["note"] * any(one.note for one in predictions)]
+    rows = ([p.id, p.image, p.answer or "", f"{p.confidence:.4f}", p.runner_up or "", p.note] for p in predictions)
+    return write_csv([header, *(row[: len(header)] for row in rows)])

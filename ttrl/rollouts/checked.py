@@ -1,0 +1,96 @@
+"""Stands before any engine. It checks what comes back, counts the cost, and outlives a picture that has broken."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy
+
+from ttrl.data.images import UnreadableImage
+from ttrl.data.types import Question
+from ttrl.errors import NotFinite, UserError
+from ttrl.rollouts.types import Engine, Ranking, Reply, Request, offers_of
+
+UNITS = ("calls", "tokens", "layer_applications")
+
+Job = TypeVar("Job", Request, Ranking)
+Result = TypeVar("Result")
+
+
+class Ledger:
+    """What each question has cost, and which have lost their picture. A run's engines share one."""
+
+    def __init__(self) -> None:
+        self.by_question: dict[str, Counter[str]] = defaultdict(Counter)
+        self.lost: dict[str, str] = {}
+
+    def settle(self, question_id: str) -> dict[str, int]:
+        spent = self.by_question.pop(question_id, Counter())
+        return {unit: spent[unit] for unit in UNITS}
+
+
+class CheckedEngine:
+    def __init__(self, engine: Engine, ledger: Ledger | None = None) -> None:
+        self._engine: Any = engine
+        self.ledger, self.prompter, self.offers = ledger or Ledger(), engine.prompter, offers_of(engine)
+        self.lost = self.ledger.lost
+
+    def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        replies = self._run(self._engine.generate, requests, _silence)
+        return self._accept(requests, replies)
+
+    def beam_search(self, request: Request, width: int) -> list[Reply]:
+        if not hasattr(self._engine, "beam_search"):
+            raise UserError("This engine has no beam search.")
+        (beams,) = self._run(lambda _: [self._engine.beam_search(request, width)], [request], lambda _: [Reply("")])
+        return self._accept([request] * len(beams), beams)
+
+    def rank(self, rankings: Sequence[Ranking]) -> list[Sequence[float]]:
+        results = self._run(lambda some: self._engine.rank(some), rankings, lambda job: [0.0] * len(job.replies))
+        for ranking, values in zip(rankings, results, strict=True):
+            self._charge(ranking, 0, values)
+        return list(results)
+
+    def embed(self, question: Question) -> numpy.ndarray | None:
+        if not (self.offers.embeds and question.images) or question.id in self.lost:
+            return None
+        try:
+            return numpy.mean([self._engine.embed(image) for image in question.images], axis=0)
+        except UnreadableImage as error:
+            self.lost[question.id] = str(error)
+            return None
+
+    def _run(
+        self, call: Callable[[Sequence[Job]], Sequence[Result]], jobs: Sequence[Job], blank: Callable[[Job], Result]
+    ) -> list[Result]:
+        while True:
+            alive = [job for job in jobs if job.question_id not in self.lost]
+            try:
+                results = list(call(alive)) if alive else []
+                break
+            except UnreadableImage as error:
+                names = {job.question_id for job in alive if any(i.name == error.name for i in job.chat.images)}
+                if not names:
+                    raise
+                self.lost.update(dict.fromkeys(names, str(error)))
+        if len(results) != len(alive):
+            raise UserError(f"The engine gave {len(results)} replies to {len(alive)} requests.")
+        made = iter(results)
+        return [blank(job) if job.question_id in self.lost else next(made) for job in jobs]
+
+    def _accept(self, requests: Sequence[Request], replies: list[Reply]) -> list[Reply]:
+        for request, reply in zip(requests, replies, strict=True):
+            self._charge(request, len(reply.token_ids), [reply.logprob, reply.certainty or 0.0, *reply.odds])
+        return replies
+
+    def _charge(self, job: Request | Ranking, tokens: int, numbers: Iterable[float]) -> None:
+        if not all(map(math.isfinite, numbers)):
+            raise NotFinite(f"The model's logits for question {job.question_id} are not finite.")
+        # The paper's measure: the layers on the path, before any sharing.
+        layers = job.path.layer_applications(self.prompter.layer_count)
+        self.ledger.by_question[job.question_id].update(calls=1, tokens=tokens, layer_applications=layers)
+
+
+def _silence(request: Request) -> Reply:
+    return Reply(request.allowed[0], odds=(0.0,) * len(request.allowed)) if request.allowed else Reply("")

@@ -1,0 +1,107 @@
+"""Layer reuse in a model's own `forward` and `generate`, by hooks."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ttrl.errors import UserError
+from ttrl.models.families import family_of
+from ttrl.models.load import base_of
+from ttrl.rollouts.paths import STANDARD, LayerPath, check_depth
+from ttrl.rollouts.prefill import blend
+
+
+@contextlib.contextmanager
+def reusing(model: Any, path: LayerPath) -> Iterator[None]:
+    base = base_of(model)
+    family = family_of(base.config)
+    decoder = base.get_submodule(family.decoder)
+    check_depth([path], len(decoder.layers))
+    passes = _Passes(decoder.layers, path, base.config.image_token_id if family.sees_images else None)
+    # Before the next layer, not after the window's last: Qwen3-VL adds image features between the two.
+    following = decoder.layers[path.last] if path.last < len(decoder.layers) else decoder.norm
+    with contextlib.ExitStack() as hooks:
+        if path != STANDARD:
+            for part, hook in [
+                (base.model, passes.see_tokens),
+                (decoder.layers[0], passes.begin),
+                *((decoder.layers[index], passes.remember) for index in path.window),
+                (following, passes.repeat),
+            ]:
+                hooks.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(mock.patch.object(base, "generate", passes.around(base.generate)))
+        yield
+
+
+class _Passes:
+    def __init__(self, layers: Any, path: LayerPath, image_token: int | None) -> None:
+        self._layers, self._path, self._image_token = layers, path, image_token
+        self._options: dict[Any, dict[str, Any]] = {}
+        self._generating, self._prompt_length = False, 0
+
+    def around(self, generate: Any) -> Any:
+        @functools.wraps(generate)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            self._generating, self._prompt_length = True, 0
+            try:
+                return generate(*args, **kwargs)
+            finally:
+                self._generating = False
+
+        return wrapped
+
+    def see_tokens(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._ids = arguments[0] if arguments else options.get("input_ids")
+        if self._ids is None and self._path.tokens != "all":
+            raise UserError("To tell vision from language tokens, layer reuse needs input_ids.")
+
+    def begin(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        cache = options.get("cache")
+        self._is_first = cache is None or not cache.get_seq_length()
+        # Without a cache, `generate` shows the prompt again with the reply after it.
+        if self._is_first and not (self._generating and self._prompt_length):
+            self._prompt_length = arguments[0].shape[1]
+        if cache is not None and self._is_first and self._path.repeats_while_decoding:
+            vars(cache).pop("reorder_cache", None)
+            cache.spares = []
+            cache.spares = [copy.deepcopy(cache) for _ in range(self._path.repeats - 1)]  # one for each extra pass
+            reorders = [kept.reorder_cache for kept in (cache, *cache.spares)]
+            cache.reorder_cache = lambda beams: [reorder(beams) for reorder in reorders]
+
+    def remember(self, layer: Any, _: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._options[layer] = options
+
+    def repeat(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        path, first_pass = self._path, arguments[0]
+        if not (self._is_first or path.repeats_while_decoding):
+            return None
+        changes = torch.ones_like(first_pass[..., :1], dtype=torch.bool)
+        if path.tokens != "all":
+            is_image: Any = self._ids == (self._image_token or -1)
+            changes &= (~is_image if path.tokens == "language" else is_image)[..., None]
+        if not path.repeats_while_decoding:
+            changes[:, self._prompt_length :] = False
+        states = [first_pass]
+        for number in range(path.repeats - 1):
+            output = states[-1]
+            for index in path.window:
+                output = self._call(self._layers[index], output, number)
+            states.append(torch.where(changes, blend(states[-1], output, path.strength), first_pass))
+        result = torch.stack(states).mean(0) if path.tokens == "vision-mean" else states[-1]
+        return (result, *arguments[1:]), options
+
+    def _call(self, layer: Any, hidden: Tensor, number: int) -> Tensor:
+        options = dict(self._options[layer])
+        if options.get("cache") is not None and self._path.repeats_while_decoding:
+            options["cache"] = options["cache"].spares[number]
+        else:
+            options["cache"] = None
+            if (mask := options.get("attention_mask")) is not None:  # a static cache makes it wider than the prompt
+                options["attention_mask"] = mask[..., : hidden.shape[1]]
+        return layer.forward(hidden, **options)

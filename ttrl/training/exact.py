@@ -1,0 +1,113 @@
+"""GRPO's expected gradient. With a closed set of answers one pass gives the whole policy, so nothing is sampled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import use_adapter
+
+from ttrl.data.images import UnreadableImage
+from ttrl.journal import Shares
+from ttrl.processes import everywhere, gather
+from ttrl.rewards.functions import Reward
+from ttrl.rollouts.policy import Policy, unrotate
+from ttrl.rollouts.pools import Pool
+from ttrl.rollouts.types import Entry
+from ttrl.training.groups import Visit, ballots
+from ttrl.training.scoring import Options, option_logprobs
+from ttrl.training.trainer import LabelFreeTrainer
+
+_EPSILON = 1e-4  # TRL's, beside a group's standard deviation
+
+
+def expected_loss(logprobs: Tensor, reference: Tensor, rewards: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss whose gradient is GRPO's on an endless group; and its mean reward and KL.
+
+    `logprobs` and `reference` are [orders, options], and a group draws from each order equally.
+    """
+    chances = logprobs.exp()
+    mean = (chances * rewards).sum(1).mean()
+    deviation = (chances * (rewards - mean) ** 2).sum(1).mean().sqrt().detach()
+    divergence = (chances * (logprobs - reference)).sum(1).mean()
+    advantage = (chances * (rewards - mean.detach())).sum(1).mean() / (deviation + _EPSILON)
+    return beta * divergence - advantage, mean.detach(), divergence.detach()
+
+
+@dataclass(frozen=True)
+class Lesson:
+    orders: Sequence[Options]
+    rewards: Sequence[float]  # by option
+    entries: Sequence[Entry]  # the vote, for the record
+
+
+class ExactTrainer(LabelFreeTrainer):
+    def __init__(
+        self, policy: Policy, pool: Pool, reward: Reward, votes: Mapping[str, Shares], *args: Any, **kwargs: Any
+    ) -> None:
+        self._policy, self._pool, self._reward, self._votes = policy, pool, reward, votes
+        super().__init__(*args, **kwargs)
+
+    def _prepare_inputs(self, rows: Any) -> dict[str, Any]:
+        """TRL hands over a whole step's questions for each of its parts. The last part always gets one."""
+        parts = self.args.gradient_accumulation_steps
+        if not self._step % parts:
+            visits = [self._visits[number] for number in self._begin_batch(rows)]
+            self._lessons = everywhere(lambda: [self._lesson(visit) for visit in visits])
+            entries = gather([entry for lesson in self._lessons if lesson for entry in lesson.entries])
+            self._record([replace(entry, step=self.state.global_step + 1) for entry in entries])
+            self._has_signal = any(gather([bool(one and len(set(one.rewards)) > 1) for one in self._lessons]))
+        return {"lessons": [lesson for lesson in self._lessons[parts - 1 - self._step % parts :: parts] if lesson]}
+
+    def _lesson(self, visit: Visit) -> Lesson | None:
+        question, policy = visit.question, self._policy
+        if question.id not in self._votes or question.id in policy.engine.lost:
+            return None
+        try:
+            for image in question.images:
+                self._loaded.decoder.encoder(image)
+        except UnreadableImage as error:
+            policy.engine.lost[question.id] = str(error)
+            return None
+        answers = [unrotate(question, letter, 0) for letter in question.letters]
+        entries = ballots(policy, visit, self._votes[question.id], list(dict.fromkeys(answers)))
+        rewards = dict(zip(dict.fromkeys(answers), self._reward(question, entries), strict=True))
+        variants = [] if policy.wording.by_name(question) else self._pool.variants(question, visit.epoch)
+        menus = [policy.menu(question, shift) for shift in sorted({variant.shift for variant in variants}) or [0]]
+        return Lesson(
+            [Options(self._loaded.prompter.prompt(menu.chat, question.id), menu.replies, menu.ways) for menu in menus],
+            [rewards[answer] for answer in answers],
+            [replace(entry, reward=rewards[entry.answer or ""]) for entry in entries if entry.weight],
+        )
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        lessons: list[Lesson] = inputs["lessons"]
+        if not self._has_signal:  # a step would only replay Adam's momentum
+            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        if not lessons:  # the other processes still need this one's gradients
+            return model(compute=lambda: 0 * sum(p.sum() for p in model.parameters() if p.requires_grad))
+        decoder, module = self._loaded.decoder, self._loaded.module
+        orders = [order for lesson in lessons for order in lesson.orders]
+
+        def starting(missing: list[Options]) -> list[Tensor]:
+            with use_adapter(module, adapter_name="ref" if "ref" in module.peft_config else None):
+                return option_logprobs(decoder, missing)
+
+        references = self._reference_values(orders, lambda order: order.key, starting) if self.beta else None
+        likelihoods = model(compute=lambda: option_logprobs(decoder, orders, self._checkpointing))
+        policies, starts = iter(likelihoods), iter(references or [value.detach() for value in likelihoods])
+        losses = []
+        for lesson in lessons:
+            now, before = (
+                (torch.stack(list(islice(values, len(lesson.orders)))) / self.temperature).log_softmax(1)
+                for values in (policies, starts)
+            )
+            rewards = torch.tensor(lesson.rewards, device=now.device)
+            loss, mean, divergence = expected_loss(now, before, rewards, self.beta)
+            losses.append(loss)
+            agreement = now.detach().exp()[:, rewards == rewards.max()].sum(1).mean()
+            for name, value in {"reward": mean, "kl": divergence, "agreement": agreement, "unreadable": 0}.items():
+                self._metrics["train"][name].append(float(value))
+        return torch.stack(losses).sum() / len(self._lessons)
