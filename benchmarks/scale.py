@@ -14,12 +14,16 @@ import ttrl
 from ttrl.data.load import load_questions
 from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out
-from ttrl.runs.folder import json_lines
+from ttrl.runs.files import json_lines
 
 
 def evaluate(data: str, count: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        return {"seconds": ttrl.evaluate(data=data, limit=count, output=folder, wandb="off")["seconds"]["rollouts"]}
+        return {
+            "seconds": ttrl.evaluate(data=data, limit=count, output=folder, wandb="off", cache_gb=0)["seconds"][
+                "rollouts"
+            ]
+        }
 
 
 def start_up(data: str, count: int) -> dict[str, Any]:

@@ -1,18 +1,19 @@
-"""ttrl against its peers, in one run, each result beside its floor.
+"""ttrl against its peers at their fastest ordinary setting, in one run, each result beside its floor.
 
     python benchmarks/speed.py --data FLOWERS/questions.jsonl
     python benchmarks/speed.py --device cuda --random-qwen 2b
 
-The floor is the encoder and layer passes that cannot be avoided, at the speed that the stock modules show here.
+The floor is the image encoder plus the decoder's multiplications that cannot be avoided, at the best rate that a bare
+matrix product shows here. Caches start cold, except in the row that says otherwise.
 """
 
 import argparse
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import peers
@@ -21,97 +22,140 @@ import torch
 from measure import alone, timed
 
 import ttrl
-from ttrl.commands.engines import load_weights
-from ttrl.commands.session import prompter_of
 from ttrl.data.load import load_questions
 from ttrl.models.encoder import ImageEncoder
 from ttrl.rollouts import screen
+from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.paths import STANDARD, LayerPath, parse_paths
-from ttrl.rollouts.sampler import Sampler
+from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import GREEDY, Sampling, Variant
 from ttrl.rollouts.wording import Wording
-from ttrl.runs.records import read_records
 
-POOL = 9
-PASSES_IN_AN_UPDATE = 3  # the reference, the forward pass, and the backward pass through frozen weights
+REPLIES, LONG, PATHS, CLASSES = 8, 192, 9, 40
+NOUNS = ("rose", "lamp", "ferry", "piano", "emu", "chair", "cup", "lotus", "camera", "barrel")
+PASSES_IN_AN_UPDATE = 2  # forward, and backward through frozen weights
+Result = dict[str, Any]
 
 
-def train(config: ttrl.TrainConfig) -> dict[str, Any]:
-    """All that a run spends between loading and the final scoring: screen, preflight, guard and checkpoints too."""
+def units(config: ttrl.TrainConfig) -> Result:
+    """Seconds for an image; and for the decoder's products, by the token in a long batch and in a decoding step."""
+    model, question = peers.load_weights(config), load_questions(replace(config, limit=1)).questions[0]
+    weights = [part.weight for part in model.decoder.layers.modules() if isinstance(part, torch.nn.Linear)]
+    head = model.module.get_output_embeddings().weight
+
+    def products(rows: int, matrices: list[torch.Tensor]) -> float:
+        inputs = {width: head.new_ones(rows, width) for width in {matrix.shape[1] for matrix in matrices}}
+        return min(timed(lambda: [(inputs[m.shape[1]] @ m.T).shape for m in matrices])[1] for _ in range(3))
+
+    image = min(timed(lambda: ImageEncoder(model.module, model.prompter)(question.images[0]))[1] for _ in range(3))
+    length = len(model.prompter.prompt(Wording().chat(question)).ids)
+    token = products(512, weights) / 512
+    return {"image": image, "token": token, "prompt": token * length, "step": products(1, [*weights, head])}
+
+
+def train(config: ttrl.TrainConfig) -> Result:
+    """All that a run spends between loading and the final scoring: vote, preflight, guard and checkpoints too."""
     with tempfile.TemporaryDirectory() as folder:
-        summary = ttrl.train(config, output=folder, limit=config.adapt, base_vote=False, wandb="off")
-        groups: dict[int | None, list[int]] = {}
-        for rollout in (rollout for pool in read_records(Path(folder)).phases["train"].values() for rollout in pool):
-            groups.setdefault(rollout.step, []).append(rollout.tokens)
-    seconds = sum(summary["seconds"].get(phase, 0) for phase in ("screen", "preflight", "train"))
-    return {
-        "seconds": seconds / len(groups),
-        "guard": summary["seconds"]["guard"] / len(groups),
-        "prompts": len(groups),
-        "updates": summary["training"]["updates"] / len(groups),
-        "tokens": fmean(map(max, groups.values())),
-        "paths": summary["screen"]["kept"] if "screen" in summary else config.paths,
-    }
+        summary = ttrl.train(config, output=folder, limit=config.adapt, base_vote=False, wandb="off", cache_gb=0)
+    steps, seconds = summary["training"]["steps"], summary["seconds"]
+    spent = sum(seconds.get(phase, 0) for phase in ("vote", "preflight", "train"))
+    return {"seconds": spent / steps, "note": f"{summary['training']['updates']} updates in {steps} steps"}
 
 
-def pools(config: ttrl.TrainConfig, count: int) -> dict[str, Any]:
-    model = load_weights(config, prompter_of(config))
-    questions = load_questions(replace(config, limit=screen.QUESTIONS + count)).questions
-    sampler = Sampler(TransformersEngine(model))
-    if config.paths == "auto":
-        candidates = screen.candidates(model.prompter.layer_count, "prompt", "all")
-        paths = screen.screen(sampler, questions, candidates, POOL - 1)[0]
-    else:
-        paths = parse_paths(config.paths)
-    peers.generate(model, questions[0])  # a first call pays for set-up
-    sampler.sample(questions[:1], [[Variant()]])
+def pools(config: ttrl.TrainConfig, count: int, is_long: bool) -> Result:
+    model, questions = peers.load_weights(config), load_questions(replace(config, limit=count + 1)).questions
+    wording = Wording(reasoning=True, max_new_tokens=config.max_new_tokens) if is_long else Wording()
+    policy = Policy(CheckedEngine(TransformersEngine(model)), wording)
+    paths = [Variant().path, *screen.candidates(model.prompter.layer_count, "prompt", "all")[8:]][:PATHS]
+    peers.generate(model, questions[0], Wording(max_new_tokens=2))  # a first call pays for set-up
+    replace(policy, wording=Wording(max_new_tokens=2)).sample(questions[:1], [[Variant()]])
 
-    def one_generate_a_path(question: Any) -> list[str]:
+    def peer(question: Any) -> list[str]:
+        if is_long:
+            hot = {"do_sample": True, "temperature": config.temperature, "top_k": 0, "num_return_sequences": REPLIES}
+            return peers.generate(model, question, wording, **hot)
         replies = []
         for path in paths:
-            with peers.reusing(model, path):
-                replies += peers.generate(model, question, do_sample=False)
+            with ttrl.reuse(model.module, str(path)):
+                replies += peers.generate(model, question, wording, do_sample=False)
         return replies
 
-    hot = {"do_sample": True, "temperature": config.temperature, "top_k": 0, "num_return_sequences": POOL}
-    contests = {
-        "arch": ([Variant(path, sampling=GREEDY) for path in paths], one_generate_a_path),
-        "temperature": ([Variant(sampling=Sampling())] * POOL, lambda question: peers.generate(model, question, **hot)),
+    if is_long:
+        model.end_ids[:] = model.prompter.placeholder_ids[:1]  # never sampled, so both sides write every token
+    pool = [Variant(sampling=Sampling())] * REPLIES if is_long else [Variant(path, sampling=GREEDY) for path in paths]
+    ours, theirs, same = 0.0, 0.0, []
+    for question in questions[1:]:  # in turns, so that a busy spell of the machine slows both sides
+        (made,), seconds = timed(lambda: policy.sample([question], [pool]))  # noqa: B023
+        expected, peer_seconds = timed(lambda: peer(question))  # noqa: B023
+        ours, theirs = ours + seconds / count, theirs + peer_seconds / count
+        same += [rollout.text == text for rollout, text in zip(made, expected, strict=True)]
+    return {"seconds": ours, "peer": theirs, "note": "" if is_long else f"replies equal the peer's: {fmean(same):.0%}"}
+
+
+def predict(config: ttrl.TrainConfig, count: int) -> Result:
+    """Twice on the same photos, with a cache that starts empty."""
+    photos = [q.images[0].load(10**7) for q in load_questions(replace(config, limit=count)).questions]
+    names = [f"{kind} {thing}" for kind in ("red", "tall", "wild", "old") for thing in NOUNS][:CLASSES]
+    settings = {"model": config.model, "dtype": config.dtype, "question": "What is this?", "choices": names}
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TTRL_CACHE"] = folder
+        first, second = (
+            ttrl.evaluate(data=photos, **settings, ask="names", output=f"{folder}/{name}", wandb="off")["seconds"]
+            for name in ("first", "second")
+        )
+    return {"seconds": first["rollouts"] / count, "again": second["rollouts"] / count}
+
+
+def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
+    unit = alone(units, config)
+    long = replace(config, reasoning=True, max_new_tokens=options.tokens)
+    decoding = unit["prompt"] + max(unit["step"], REPLIES * unit["token"]) * (options.tokens - 1)
+
+    def row(work: str, ours: Result, peer: float, floor: float, *others: Result) -> None:
+        memory = ", ".join(f"{run['peak_gb']:.1f}" for run in (ours, *others))
+        figures = f"{peer:.2f} | {ours['seconds']:.2f} | {floor:.2f} | {peer / ours['seconds']:.1f}x"
+        print(f"| {work} | {figures} | {memory} | {ours.get('note', '')} |", flush=True)
+
+    def training(work: str, ours: ttrl.TrainConfig, floor: float) -> None:
+        peer = alone(peers.train, replace(ours, limit=options.peer_questions, epochs=options.peer_epochs))
+        row(work, alone(train, ours), peer["seconds"], unit["image"] / ours.epochs + floor, peer)
+
+    def sampling(work: str, is_long: bool, floor: float) -> None:
+        result = alone(pools, long, options.pool_questions, is_long)
+        row(work, result, result["peer"], unit["image"] + floor)
+
+    def labelling() -> None:
+        result = alone(predict, config, options.photos)
+        row(
+            f"predict, {CLASSES} classes, against the encoder alone",
+            result,
+            unit["image"],
+            unit["image"] + unit["prompt"],
+        )
+        row("A second run, against the first", result | {"seconds": result["again"]}, result["seconds"], unit["prompt"])
+
+    sampled = replace(long, adapt=options.long_questions, epochs=1, reward="random", consult="none")
+    sampled = replace(sampled, guard=False, preflight=False)  # on so few questions, these would be all that is timed
+    update = PASSES_IN_AN_UPDATE * unit["prompt"]
+    works: dict[str, Callable[[], None]] = {
+        "choices": lambda: training("Training on choices, 3 epochs", config, update),
+        "paths": lambda: sampling(f"A pool of {PATHS} layer paths", False, unit["prompt"]),
+        "replies": lambda: sampling(f"{REPLIES} replies of {options.tokens} tokens", True, decoding),
+        "long": lambda: training(
+            f"Training on replies of up to {options.tokens} tokens", sampled, unit["prompt"] + update
+        ),
+        "predict": labelling,
     }
-    results: dict[str, Any] = {"paths": list(map(str, paths)), "units": units(model, questions[0])}
-    # On a CPU, take turns on each question, so that a busy spell of the machine slows both sides.
-    fresh, turn = questions[-count:], count if torch.cuda.is_available() else 1
-    for name, (pool, peer) in contests.items():
-        model.decoder.encoder = ImageEncoder(model.module, model.prompter)  # with an empty cache
-        ours, theirs, tokens, same = 0.0, 0.0, [], []
-        for batch in (fresh[start : start + turn] for start in range(0, count, turn)):
-            made, seconds = timed(lambda: sampler.sample(batch, [pool] * len(batch)))  # noqa: B023
-            expected, peer_seconds = timed(lambda: list(map(peer, batch)))  # noqa: B023
-            ours, theirs = ours + seconds / count, theirs + peer_seconds / count
-            tokens += [max(rollout.tokens for rollout in rollouts) for rollouts in made]
-            same += [r.text == text for pair in zip(made, expected, strict=True) for r, text in zip(*pair, strict=True)]
-        results[name] = {"seconds": ours, "peer": theirs, "tokens": fmean(tokens), "same": fmean(same)}
-    return results
+    print(
+        "| Seconds per question | Peer | ttrl | Floor | Speed-up | Peak GB: ttrl, peer | |\n|---|--:|--:|--:|--:|--:|---|"
+    )
+    for name in options.only or works:
+        works[name]()
 
 
-@torch.no_grad()
-def units(model: Any, question: Any) -> dict[str, float]:
-    """Seconds for one image, one pass over the prompt and one more token."""
-    decoder = model.module.get_submodule(model.prompter.family.decoder)
-    ids = torch.ones(1, len(model.prompter.prompt(Wording().chat(question)).ids), dtype=torch.long)
-    ids = ids.to(model.module.device)
-    works = {
-        "image": lambda: ImageEncoder(model.module, model.prompter)(question.images[0]),
-        "prompt": lambda: decoder(input_ids=ids, use_cache=False),
-        "token": lambda: model.decoder.logits(decoder(input_ids=ids[:, :1], use_cache=False).last_hidden_state),
-    }
-    return {name: median(timed(work)[1] for _ in range(7)) for name, work in works.items()}
-
-
-def passes(paths: Sequence[LayerPath], layers: int) -> float:
-    """Prompt passes of a pool whose paths share all up to their window's end."""
-    return 1 + sum(p.layer_applications(layers) - p.last for p in set(paths) - {STANDARD}) / layers
+def _save_random(size: str, folder: Path) -> Result:
+    random_qwen.save(size, folder)
+    return {}
 
 
 def main() -> None:
@@ -120,59 +164,25 @@ def main() -> None:
     parser.add_argument("--random-qwen", choices=random_qwen.SIZES, help="a random Qwen3-VL in place of SmolVLM-256M")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--only", nargs="+", choices=["choices", "paths", "replies", "long", "predict"])
+    parser.add_argument("--tokens", type=int, default=LONG, help="in a long reply")
     parser.add_argument("--questions", type=int, default=20, help="that ttrl trains on")
-    parser.add_argument("--peer-questions", type=int, default=2, help="that the peer trains on; it caches nothing")
-    parser.add_argument("--pool-questions", type=int, default=6)
+    parser.add_argument("--long-questions", type=int, default=3, help="that it trains on with long replies")
+    parser.add_argument("--peer-questions", type=int, default=3, help="that the peer trains on; it caches nothing")
+    parser.add_argument("--peer-epochs", type=int, default=1)
+    parser.add_argument("--pool-questions", type=int, default=3)
+    parser.add_argument("--photos", type=int, default=64, help="that predict labels")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.device_count():
         parser.error("there is no CUDA device")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible * (options.device == "cuda"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        config = ttrl.TrainConfig(data=options.data, dtype=options.dtype, adapt=options.questions)
+        config = ttrl.TrainConfig(data=options.data, dtype=options.dtype, adapt=options.questions, epochs=3)
         if options.random_qwen:
             alone(_save_random, options.random_qwen, Path(folder))
-            # Its replies are noise of full length: no vote would give a signal, and no path would pass the screen.
-            config = replace(config, model=folder, reward="random")
+            config = replace(config, model=folder, reward="random")  # its vote is noise
         report(config, options)
-
-
-def _save_random(size: str, folder: Path) -> dict[str, Any]:
-    random_qwen.save(size, folder)
-    return {}
-
-
-def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
-    layers = prompter_of(config).layer_count
-    deeper = [str(path) for path in screen.candidates(layers, "prompt", "all")[8:]]
-
-    def arch(size: int) -> ttrl.TrainConfig:
-        return replace(config, rollouts="arch", paths=deeper[: size - 1] if options.random_qwen else "auto")
-
-    plain = alone(train, replace(config, rotate=False))
-    stock = alone(peers.train, replace(config, limit=options.peer_questions))
-    reuse = alone(train, arch(peers.GROUP))
-    sampled = alone(pools, arch(POOL), options.pool_questions)
-    unit = sampled["units"]
-
-    def row(work: str, result: dict[str, Any], peer: float, paths: Any, visits: int = 1) -> None:
-        prompts = passes(parse_paths(paths), layers) + PASSES_IN_AN_UPDATE * result.get("updates", 0)
-        floor = unit["image"] / visits + prompts * unit["prompt"] + (result["tokens"] - 1) * unit["token"]
-        print(f"| {work} | {peer:.2f} | {result['seconds']:.2f} | {floor:.2f} | {peer / result['seconds']:.1f}x |")
-
-    print("| Seconds per prompt | Peer | ttrl | Floor | Speed-up |\n|---|--:|--:|--:|--:|")
-    row("Training, temperature, no rotation", plain, stock["seconds"], [], config.epochs)
-    row("Training, arch with rotation", reuse, stock["seconds"], reuse["paths"], config.epochs)
-    row(f"{len(sampled['paths'])}-path pool", sampled["arch"], sampled["arch"]["peer"], sampled["paths"])
-    row(f"{POOL} temperature samples", sampled["temperature"], sampled["temperature"]["peer"], [])
-    print(
-        f"\nPeak memory in training: peer {stock['peak_gb']:.1f} GB, temperature {plain['peak_gb']:.1f} GB, "
-        f"arch {reuse['peak_gb']:.1f} GB.\nPrompts trained on: peer {stock['prompts']}, ttrl {plain['prompts']}; "
-        f"groups with an update: temperature {plain['updates']:.0%}, arch {reuse['updates']:.0%}.\n"
-        f"The guard, which the peer lacks, takes {plain['guard']:.2f} s and {reuse['guard']:.2f} s a prompt of those.\n"
-        f"One image {unit['image']:.3f} s, one prompt pass {unit['prompt']:.3f} s, one token {unit['token']:.3f} s.\n"
-        f"Paths: {', '.join(sampled['paths'])}. Their greedy replies equal the peer's: {sampled['arch']['same']:.0%}."
-    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The plain, slow ways that the fast paths are tested against, and a scripted engine."""
 
+import contextlib
 import copy
 import os
 import subprocess
@@ -7,8 +8,10 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from conftest import COLOURS, save_noise
+from safetensors.torch import load_file
 
 from ttrl.commands import cli
 from ttrl.data.images import Picture
@@ -17,6 +20,7 @@ from ttrl.models.load import load_model, load_prompter
 from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import Reply, Rollout
+from ttrl.runs.folder import RunFolder
 
 
 def load(folder, device="cpu", dtype="float32", **settings):
@@ -168,3 +172,23 @@ def run_command(*words, processes=1, expect=0, **options):
 
 def adapter_bytes(run):
     return Path(run, "adapter", "adapter_model.safetensors").read_bytes()
+
+
+def lora_b(run):
+    weights = load_file(Path(run, "adapter", "adapter_model.safetensors"))
+    return torch.cat([weight.flatten() for name, weight in sorted(weights.items()) if "lora_B" in name])
+
+
+@contextlib.contextmanager
+def stopping_at(monkeypatch, raises=KeyboardInterrupt, **progress):
+    """Interrupts a run just before it would record this progress."""
+    commit = RunFolder.commit
+
+    def interrupted(run, **changes):
+        if all(changes.get(name) == value for name, value in progress.items()):
+            raise KeyboardInterrupt
+        commit(run, **changes)
+
+    with monkeypatch.context() as patch, pytest.raises(raises):
+        patch.setattr(RunFolder, "commit", interrupted)
+        yield

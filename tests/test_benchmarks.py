@@ -9,9 +9,9 @@ def test_the_speed_benchmark_runs_on_a_random_qwen_and_its_peer_gives_our_replie
     speed = importlib.import_module("speed")
     monkeypatch.setattr(speed, "alone", lambda work, *arguments: work(*arguments) | {"peak_gb": 0})
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    sizes = "--questions 1 --peer-questions 1 --pool-questions 1"
+    sizes = "--questions 1 --long-questions 1 --peer-questions 1 --pool-questions 1 --photos 2 --tokens 4"
     monkeypatch.setattr("sys.argv", f"speed.py --random-qwen tiny --dtype float32 {sizes}".split())
     speed.main()
     printed = capsys.readouterr().out
-    assert len(re.findall(r"(?: \d+\.\d\d \|){3} \d+\.\dx \|", printed)) == 4
+    assert len(re.findall(r"(?: \d+\.\d\d \|){3} \d+\.\dx \|", printed)) == 6
     assert "replies equal the peer's: 100%" in printed

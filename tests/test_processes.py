@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import plain
+import pytest
 import torch
 from conftest import read_lines
 from safetensors.torch import load_file
@@ -12,10 +13,11 @@ from safetensors.torch import load_file
 import ttrl
 
 
-def test_two_processes_train_as_one_with_twice_the_batch(quick):
-    settings = quick | {"adapt": 7, "limit": 9, "epochs": 1, "rollouts": "arch", "lora_dropout": 0.0, "check_every": 2}
-    ttrl.train(**settings, grpo={"per_device_train_batch_size": 12}, output="one")
-    plain.run_command("train", *plain.flags(settings | {"wandb": "offline"}), processes=2)
+@pytest.mark.parametrize("way", [{"rollouts": "arch"}, {"ask": "names", "consult": "auto", "epochs": 2}])
+def test_two_processes_train_as_one_with_twice_the_batch(quick, way):
+    settings = quick | {"adapt": 7, "limit": 9, "epochs": 1, "lora_dropout": 0.0, "check_every": 2} | way
+    ttrl.train(**settings, n=4, grpo={"per_device_train_batch_size": 8}, output="one")
+    plain.run_command("train", *plain.flags(settings | {"wandb": "offline"}), "-n", "4", processes=2)
     (run,) = Path("runs").iterdir()
     summary = json.loads((run / "summary.json").read_text())
     assert summary["training"]["processes"] == 2 and len(list(run.glob("wandb/offline-run-*"))) == 1
@@ -47,3 +49,32 @@ def test_two_processes_score_each_question_once_and_alike(quick):
     assert {path.name for path in Path().glob("rank-*")} == {"rank-0", "rank-1"}
     one, two = ([(r["question_id"], r["text"]) for r in read_lines(f"{run}/rollouts.jsonl")] for run in ("one", "two"))
     assert one == two and len(read_lines("two/predictions.jsonl")) == 7
+
+
+def test_more_processes_take_as_many_steps_under_the_guard_and_wait_for_a_slow_one(quick):
+    Path("slow.py").write_text(
+        "import sys, time, torch.distributed as distributed\n"
+        "from ttrl.commands import cli, finish\n"
+        "write = finish._write_results\n"
+        "def slowly(*given):\n"
+        "    backend = distributed.group.WORLD._get_backend(__import__('torch').device('cpu'))\n"
+        "    open('patience', 'w').write(str(backend.options._timeout.total_seconds()))\n"
+        "    time.sleep(2)\n"
+        "    return write(*given)\n"
+        "finish._write_results = slowly\n"
+        "cli.main(['train', *sys.argv[1:]])\n"
+    )
+    settings = quick | {"adapt": 3, "limit": 4, "output": "run", "base_vote": False}
+    done = plain.run_command(Path("slow.py"), *plain.flags(settings), processes=2)
+    training = json.loads(Path("run/summary.json").read_text())["training"]
+    assert training["stopped"] or (training["steps"], len(training["checks"])) == (9, 4)
+    assert "6 epochs make 9 steps" in done.stderr and float(Path("patience").read_text()) >= 3600
+
+
+def test_two_processes_share_out_predict(small):
+    ttrl.predict(**small, limit=5, output="one")
+    plain.run_command(
+        "predict", *plain.flags(small), "--limit", "5", "--batch_size", "2", "--output", "two", processes=2
+    )
+    one, two = (read_lines(f"{run}/predictions.jsonl") for run in ("one", "two"))
+    assert [row["confidence"] for row in two] == pytest.approx([row["confidence"] for row in one], abs=1e-4)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
+import plain
 import pytest
-from conftest import read_lines, write_lines
+from conftest import read_lines, save_noise, write_lines
 from playwright.sync_api import expect, sync_playwright
 
 import ttrl
@@ -32,7 +34,10 @@ def open_report():
         page = playwright.chromium.launch(executable_path=program, args=offline).new_page()
         page.on("pageerror", problems.append)
         page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
+        page.on(
+            "request",
+            lambda request: request.url.partition("#")[0].endswith("report.html") or problems.append(request.url),
+        )
 
         def visit(run):
             page.goto(Path(run, "report.html").resolve().as_uri())
@@ -49,6 +54,7 @@ def test_text_stays_text_and_the_filters_work(quick, tmp_path, open_report):
     summary = ttrl.evaluate(**quick | {"data": data}, engine="hostile.py:Engine", output="run")
     page = open_report("run")
     expect(page.locator("h1")).to_have_text(summary["verdict"])
+    page.click("button[value=questions]")
     expect(page.locator(".question").first).to_have_text(HOSTILE)
     page.locator(".card summary").first.click()
     expect(page.locator(".card pre").first).to_contain_text(HOSTILE)
@@ -68,16 +74,79 @@ def test_text_stays_text_and_the_filters_work(quick, tmp_path, open_report):
     }
     for tag, names in expected.items():
         page.click(f"button[value={tag}]")
-        assert [text.split()[0] for text in page.locator(".card .note").all_inner_texts()] == names
+        assert [text.split()[0] for text in page.locator(".body > .note").all_inner_texts()] == names
 
 
 def test_a_training_report_has_each_questions_votes_over_time(quick, open_report):
     ttrl.train(**quick, adapt=3, limit=5, epochs=2, output="run")
     page = open_report("run")
-    expect(page.locator("table").first).to_contain_text("from replies that became readable")
+    expect(page.locator("table").first).to_contain_text("Its vote")
+    page.click("button[value=questions]")
     page.click("button[value='trained on']")
     expect(page.locator(".card")).to_have_count(3)
     expect(page.locator(".card").first.locator("summary", has_text="Epoch")).to_have_count(2)
+    expect(page.locator(".card").last.locator(".vote").last).to_contain_text(
+        re.compile("Vote after: (red|green|blue|yellow)")
+    )
+
+
+@pytest.fixture
+def labelled(small, tmp_path):
+    for number in range(14):
+        save_noise(tmp_path / f"photos/{number}.png", number)
+    names = ["mésange", "=wren", "robin\nor not"]
+    return ttrl.predict(**small | {"data": "photos"}, question="What bird?", choices=names, output="run"), names
+
+
+def test_the_gallery_is_by_class_and_least_sure_first_and_keeps_its_view(labelled, open_report):
+    predictions, _ = labelled
+    page, by_id = open_report("run"), {one.id: one for one in predictions}
+    for group in page.locator(".tiles").all():
+        shown = [by_id[tile.get_attribute("value")] for tile in group.locator(".tile").all()]
+        assert len({one.answer for one in shown}) == 1 and shown == sorted(shown, key=lambda one: one.confidence)
+    count = sum(one.answer == "mésange" for one in predictions)
+    page.fill("#search", " MESANGE")
+    page.reload()
+    assert 0 < count < 14 and page.locator(".tile").count() == count
+    expect(page.locator("button[value=all]")).to_have_text(f"all ({count})")
+    page.go_back()
+    expect(page.locator(".tile")).to_have_count(14)
+    assert "Right" not in page.locator("#figures .grid").first.inner_text(), "no column stays blank without a key"
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.click("#details summary")
+    assert page.evaluate(
+        "[document.body, ...document.querySelectorAll('.panel')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
+
+
+def test_checks_are_blind_survive_a_reload_and_reach_rescore(labelled, open_report):
+    predictions, names = labelled
+    page = open_report("run")
+    page.click("button[value=check]")
+    asked = set()
+    for key in "1?23":
+        asked.add(re.sub(r'src="[^"]*"', "", page.inner_html("#asked")))
+        page.keyboard.press(key)
+    assert len(asked) == 1, "only the picture differs, so nothing hints at the model's answer"
+    page.keyboard.press("Backspace")
+    page.click("#asked button >> nth=1")
+    page.reload()
+    expect(page.locator("#checked")).to_contain_text("4 checked")
+    page.click("button[value=gallery]")
+    page.locator(".tile:not(:has(.mine))").last.click()
+    page.select_option("#opened select", "mésange")
+    page.keyboard.press("Escape")
+    expect(page.locator(".mine")).to_have_count(4)
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as("answers.csv")
+    plain.main("rescore", "run", "--answers", "answers.csv")
+    given = [(row["answer"], row["drawn"]) for row in read_lines("run-rescored/answers.jsonl")]
+    assert sorted(given, key=str) == sorted(
+        [("A", "random"), (None, "random"), *[("B", "random")] * 2, ("A", "picked")], key=str
+    )
+    checks = json.loads(Path("run-rescored/summary.json").read_text())["checks"]
+    assert (checks["answers"], checks["sampled"], checks["could_not_tell"]) == (4, 3, 1)
 
 
 def test_five_thousand_questions_are_shown_a_page_at_a_time(quick, checkpoint, open_report):
@@ -90,6 +159,7 @@ def test_five_thousand_questions_are_shown_a_page_at_a_time(quick, checkpoint, o
     assert page.locator("*").count() < 2000
     page.click("#next")
     expect(page.locator(".question").first).to_have_text("Number 20?")
+    expect(page.locator(".card").first).to_be_in_viewport()
     page.fill("#search", "number 4999")
     expect(page.locator(".card")).to_have_count(1)
     assert json.loads(Path("run/summary.json").read_text())["questions"] == 5000

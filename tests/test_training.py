@@ -12,6 +12,7 @@ import tiny
 import torch
 import transformers
 from conftest import read_lines, write_lines, write_questions
+from plain import lora_b
 from safetensors.torch import load_file
 
 import ttrl
@@ -24,11 +25,6 @@ SHORT = {"adapt": 4, "epochs": 1, "limit": 6}
 
 def rollouts(run, phase):
     return [row for row in read_lines(Path(run, "rollouts.jsonl")) if row["phase"] == phase]
-
-
-def lora_b(run):
-    weights = load_file(Path(run, "adapter", "adapter_model.safetensors"))
-    return torch.cat([weight.flatten() for name, weight in weights.items() if "lora_B" in name])
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -19,11 +20,14 @@ import ttrl
 from ttrl.data.load import load_questions
 from ttrl.data.settings import DataConfig
 from ttrl.models.adapters import add_adapter, save_adapter
+from ttrl.models.load import load_prompter
+from ttrl.models.prompts import Chat
 from ttrl.rewards.judges import Chain, Critic, Prm
 from ttrl.rollouts import vllm
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.types import GREEDY, Variant
-from ttrl.rollouts.wording import Wording
+from ttrl.rollouts.types import GREEDY, Ranking, Request, Sampling, Variant
+from ttrl.rollouts.vllm_server import gpu_share, server_flags, survives_template
+from ttrl.rollouts.wording import BY_NAME, Wording
 
 URL, MODEL = os.environ.get("TTRL_VLLM_URL"), ttrl.EvalConfig().model
 served = pytest.mark.skipif(not URL, reason="needs a vLLM server in TTRL_VLLM_URL")
@@ -96,9 +100,36 @@ def test_training_samples_from_the_server_and_leaves_no_adapter_on_it():
 @served
 @pytest.mark.parametrize("method", ["zero-shot", "cot", "sc", "beam", "describe", "prm-bas"])
 def test_every_method_runs_on_the_server(method):
-    small = {"n": 2, "max_new_tokens": 4, "description_tokens": 6, "descriptions": 1, "chains": 2, "beam_depth": 2}
+    small = {"n": 2} if method in ("sc", "beam") else {}
+    small |= {"max_new_tokens": 4, "description_tokens": 6, "descriptions": 1, "chains": 2, "beam_depth": 2}
     summary = ttrl.evaluate(**REMOTE | small, limit=1, method=method, step_tokens=2, prm=MODEL, output="run")
     assert summary["questions"] == 1 and read_lines("run/predictions.jsonl")[0]["answer"] in "ABCD"
+
+
+@served
+@pytest.mark.parametrize("wording", [BY_NAME, Wording(closed=True)])
+def test_ranked_options_equal_the_transformers_engines(local, remote, wording):
+    question = replace(load_questions(DataConfig(limit=2)).questions[1], choices=("red", "red cross", "water_lily"))
+    (ours,), (theirs,) = (plain.policy(e, wording).sample([question], [[Variant()]])[0] for e in (remote, local))
+    assert ours.odds == pytest.approx(theirs.odds, abs=0.03)
+
+
+@served
+def test_a_seed_repeats_a_sampled_reply(remote):
+    requests = [Request("q", Chat(("Write a poem.",)), 6, Sampling(1.5), seed=seed) for seed in (1, 2, 1)]
+    first, other, again = remote.generate(requests)
+    assert first.token_ids == again.token_ids != other.token_ids
+
+
+@served
+def test_a_prompt_sent_as_text_gives_the_same_reply(local, remote, monkeypatch):
+    monkeypatch.setattr(vllm, "survives_template", lambda *_: False)
+    assert_alike(greedy(remote, Wording()), greedy(local, Wording()))
+
+
+@served
+def test_predict_ranks_names_on_the_server():
+    assert len(ttrl.predict(**REMOTE, limit=2, ask="names")) == 2
 
 
 @served
@@ -114,8 +145,7 @@ class Flaky(BaseHTTPRequestHandler):
         self.reply(200, {"data": [{"id": self.server.model}]})
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        self.server.calls += 1
+        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         self.reply(next(self.server.statuses, 503), {"choices": [{"token_ids": [70], "finish_reason": "stop"}]})
 
     def reply(self, status, body):
@@ -129,8 +159,60 @@ class Flaky(BaseHTTPRequestHandler):
 
 def flaky_server(model, statuses, port=0):
     server = ThreadingHTTPServer(("127.0.0.1", port), Flaky)
-    server.model, server.statuses, server.calls = model, iter(statuses), 0
+    server.model, server.statuses, server.bodies = model, iter(statuses), []
     return server
+
+
+@pytest.fixture
+def unconnected(checkpoint, monkeypatch):
+    """An engine for Qwen3.5, whose template trims a turn and takes its thinking apart."""
+    monkeypatch.setattr(vllm.VllmEngine, "_find_model", lambda self, name: name)
+    with contextlib.closing(vllm.VllmEngine("http://127.0.0.1:1", "m", load_prompter(checkpoint("qwen3.5")))) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("prefill", ["", "Answer:", "Rating (1 to 5):\n", "A step.\n\n", "Hm.\n</think>\n\nAnswer:"])
+def test_the_server_can_make_our_very_prompt_from_the_body(unconnected, prefill):
+    chat, prompter = Chat(("Why {{ 7 * 7 }}?",), prefill=prefill, thought=True), unconnected.prompter
+    body = unconnected._body(Request("q", chat, 5, Sampling(0.7, 20, 0.9), seed=2**62))
+    options = {name: body[name] for name in ("continue_final_message", "add_generation_prompt")}
+    served_text = prompter.processor.apply_chat_template(
+        body["messages"], body.get("chat_template"), tokenize=False, **options, **body["chat_template_kwargs"]
+    )
+    assert served_text == prompter.text(chat) and ("chat_template" in body) == (prefill not in ("", "Answer:"))
+    assert [body[name] for name in ("seed", "temperature", "top_k", "top_p")] == [2**62, 0.7, 20, 0.9]
+    with pytest.raises(ttrl.UserError, match="differs from ours"):
+        unconnected._check_prompt("q", chat, list(prompter.prompt(chat).ids[:-1]))
+
+
+def test_a_name_is_scored_as_the_prompts_end_and_its_endings_as_the_next_token(unconnected, monkeypatch):
+    chat, bodies = Chat(("?",), prefill="Answer:"), []
+    stem = unconnected.prompter.continuation(chat, "Cat")
+
+    def complete(body):
+        bodies.append(body)
+        top = [{"token": f"token_id:{token}", "logprob": -token} for token in body["logprob_token_ids"]]
+        scored = [None, {"9": {"logprob": -50}}, *({str(token): {"logprob": -1}} for token in stem)]
+        return {"prompt_logprobs": scored, "choices": [{"logprobs": {"content": [top[0] | {"top_logprobs": top}]}}]}
+
+    monkeypatch.setattr(unconnected, "_complete", complete)
+    assert unconnected.rank([Ranking("q", chat, ((*stem, 7), (*stem, 8)))]) == [[-len(stem) - 7, -len(stem) - 8]]
+    assert len(bodies) == 1 and bodies[0]["messages"][-1]["content"][0]["text"] == "Answer: Cat"
+
+
+def test_a_server_gets_the_pixel_budget_no_video_and_a_share_that_fits_its_model(unconnected, checkpoint):
+    flags = server_flags(unconnected.prompter, 32)
+    assert json.loads(flags[flags.index("--mm-processor-kwargs") + 1])["size"]["longest_edge"] >= 1_003_520
+    assert '{"video": 0}' in flags and "--trust-request-chat-template" in flags
+    assert survives_template(load_prompter(checkpoint()), Chat(("?",), prefill="A step.\n\n"))
+    assert 17.5e9 / 48e9 < gpu_share(17.5e9, 48e9, beside=17.5e9) < 0.5 and gpu_share(17.5e9, 40e9) == 0.92
+    with pytest.raises(ttrl.UserError, match="The GPU has 40 GB"):
+        gpu_share(17.5e9, 40e9, beside=17.5e9)
+
+
+def test_what_vllm_cannot_give_is_refused_with_the_reason(small):
+    with pytest.raises(ttrl.UserError, match="--consult neighbours needs what the engine vllm does not give"):
+        ttrl.predict(**small, engine="vllm", consult="neighbours")
 
 
 def test_retries_are_bounded_and_a_dead_server_leaves_a_resumable_run(quick, monkeypatch):
@@ -141,7 +223,7 @@ def test_retries_are_bounded_and_a_dead_server_leaves_a_resumable_run(quick, mon
         settings |= {"n": 1, "batch_size": 1, "limit": 4, "repair": "none"}
         with pytest.raises(ttrl.UserError, match="(?s)failed on /v1/chat/completions.*--resume"):
             ttrl.evaluate(**settings)
-        assert server.calls == 4 + 3
+        assert len(server.bodies) == 4 + 3
         server.statuses = iter([200, 200])
         ttrl.evaluate(**settings, resume=True)
         server.shutdown()

@@ -17,6 +17,12 @@ def wilson(correct: int, total: int) -> tuple[float, float]:
     return float(interval.low), float(interval.high)
 
 
+def clopper_pearson(correct: int, total: int) -> tuple[float, float]:
+    """Wider than Wilson's, which covers too seldom on a dozen answers."""
+    interval = stats.binomtest(correct, total).proportion_ci(method="exact")
+    return float(interval.low), float(interval.high)
+
+
 def pass_at_k(size: int, correct: int, k: int) -> float:
     """The chance that k of the pool's rollouts, drawn without replacement, include a correct one."""
     if not 1 <= k <= size:
@@ -81,7 +87,7 @@ def sampled_gain(fixed: int, broken: int, checked: int, changed: int, total: int
     share, size = changed / total, checked + 2  # Agresti and Min's added cases again
     centre = (fixed - broken) / size
     spread = share**2 * ((fixed + broken + 1) / size - centre**2) / size + centre**2 * share * (1 - share) / total
-    margin = _Z * math.sqrt(spread)
+    margin = float(stats.t.ppf(0.975, size - 1)) * math.sqrt(spread)
     return share * (fixed - broken) / checked, (max(-1.0, share * centre - margin), min(1.0, share * centre + margin))
 
 

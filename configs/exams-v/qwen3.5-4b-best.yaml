@@ -1,4 +1,5 @@
 # EXAMS-V paper, Table 1: S-best, with guided repair.
+command: eval
 model: Qwen/Qwen3.5-4B
 data: exams-v
 method: sc

@@ -16,7 +16,7 @@ from ttrl.journal import Row
 from ttrl.report.sheet import from_text
 from ttrl.runs.records import Records
 from ttrl.runs.thumbnails import MAX_THUMBNAILS, drawn_order
-from ttrl.statistics import sampled_gain, wilson
+from ttrl.statistics import clopper_pearson, sampled_gain
 
 # How a question came to be checked: the report drew it, the person picked it, or the file does not say.
 RANDOM, PICKED, UNKNOWN = "random", "picked", "unknown"
@@ -115,7 +115,7 @@ def estimate(records: Records) -> dict[str, Any]:
         "could_not_tell": sum(not row["answer"] for row in answers.values()),
     }
     if marks:
-        figures |= {"accuracy": sum(marks) / len(marks), "interval": wilson(sum(marks), len(marks))}
+        figures |= {"accuracy": sum(marks) / len(marks), "interval": clopper_pearson(sum(marks), len(marks))}
     changed = _changed(records)
     if checked := sample(changed):  # one that could not be told counts as neither fixed nor broken
         told = [name for name in checked if answers[name]["answer"]]

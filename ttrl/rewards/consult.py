@@ -12,7 +12,9 @@ from ttrl.predictions import SHOWN_SHARES
 from ttrl.rewards.evidence import LEAST_NEIGHBOURHOOD, Evidence
 from ttrl.rewards.neighbours import NEIGHBOURS, agreement_over_chance, nearest, spread_votes
 
-_BLANK_IN_PHOTOS = 10  # how much the blank picture weighs in a name's baseline
+# What the blank picture weighs in a name's baseline. It grows with the folder, or a large one of a single class would
+# become that class's baseline after all.
+_BLANK_IN_PHOTOS, _BLANK_SHARE = 20, 0.25
 _BASELINE_ROUNDS = 10
 _BASELINE_PHOTOS = 5000
 _LEAST_AGREEMENT = 0.1  # below it, looks say nothing of the answers
@@ -77,8 +79,8 @@ def less_baseline(scores: numpy.ndarray) -> numpy.ndarray:
     sample = scores[:: -(-len(scores) // _BASELINE_PHOTOS)]
     offered = numpy.isfinite(sample)
     centred = numpy.where(offered, sample - sample.mean(1, where=offered, keepdims=True), 0)
-    baseline = numpy.zeros(scores.shape[1], scores.dtype)
+    baseline, blank = numpy.zeros(scores.shape[1], scores.dtype), max(_BLANK_IN_PHOTOS, _BLANK_SHARE * len(sample))
     for _ in range(_BASELINE_ROUNDS):
         is_another = offered * (1 - softmax(sample - baseline, axis=1))
-        baseline = (is_another * centred).sum(0) / (is_another.sum(0) + _BLANK_IN_PHOTOS)
+        baseline = (is_another * centred).sum(0) / (is_another.sum(0) + blank)
     return scores - baseline

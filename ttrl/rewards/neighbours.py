@@ -4,7 +4,7 @@ import numpy
 from scipy import sparse
 
 NEIGHBOURS = 10
-_SPREAD = 0.8
+_SPREAD = 0.7
 _ROUNDS = 20
 _BLOCK = 20_000  # the search is quadratic, so a larger set is dealt into blocks: each has neighbours enough
 _ROWS_AT_ONCE = 1000

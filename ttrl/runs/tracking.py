@@ -34,10 +34,11 @@ def tracked(run: RunFolder, mode: str) -> Iterator[None]:
     session = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "ttrl"),
         name=run.path.name,
+        group=os.environ.get("WANDB_RUN_GROUP"),  # W&B itself reads the environment only once
         id=run.state.id,
         resume="allow",  # offline too, or `wandb sync` would replace a resumed run's first part
         mode="online" if mode == "online" else "offline",
-        dir=run.path,
+        dir=run.path.resolve(),  # W&B's service keeps the working directory that it started in
         job_type=run.state.identity.command,
         config={"ttrl": run.state.identity.settings},
         settings=wandb.Settings(

@@ -12,6 +12,7 @@ from ttrl.rollouts.types import Rollout
 
 LEAST_QUESTIONS = 16  # fewer cannot show that a model knows nothing
 _SURE = 1.64  # standard errors: 95%, on one side
+_WORTH_LEARNING = 0.1  # of the way from chance to certainty. While that much is still plausible, the run goes on
 _LEAST_LEAD = 0.02  # of the way from an even split to certainty
 
 
@@ -31,7 +32,8 @@ def lettered_noise(questions: Sequence[Question], pools: Sequence[Sequence[Rollo
         gaps = [first.shift - second.shift for first, second in pairs]
         expected.append(fmean(sum(p * liking[(at + gap) % len(liking)] for at, p in enumerate(liking)) for gap in gaps))
     excess = [have - chance for have, chance in zip(seen, expected, strict=True)]
-    if fmean(excess) > _SURE * stdev(excess) / len(excess) ** 0.5:
+    mean, error = fmean(excess), stdev(excess) / len(excess) ** 0.5
+    if mean > _SURE * error or mean + error > _WORTH_LEARNING * (1 - fmean(expected)):
         return None
     ((favourite, count),) = letters.most_common(1)
     return (

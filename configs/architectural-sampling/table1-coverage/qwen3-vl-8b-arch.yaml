@@ -1,5 +1,5 @@
 # Architectural-sampling paper, Table 1. Choose the column with --data.
-# Also the Early layers, All tokens and Architectural rows of Tables 2 to 4.
+command: eval
 model: Qwen/Qwen3-VL-8B-Instruct
 data: cv-bench
 n: 9

@@ -1,9 +1,0 @@
-# Architectural-sampling paper, Table 3.
-model: Qwen/Qwen3-VL-8B-Instruct
-data: cv-bench
-n: 9
-temperature: 0.6
-repair: none
-rollouts: arch
-paths: paper
-tokens: vision-mean

@@ -1,8 +1,0 @@
-# Architectural-sampling paper, Table 7. Run it five times.
-# Our assumption: --seed 0 to 4.
-model: Qwen/Qwen3-VL-8B-Instruct
-data: cv-bench
-n: 9
-temperature: 0.6
-repair: none
-rollouts: temperature

@@ -1,0 +1,152 @@
+"""GRPO's expected gradient, and training by it."""
+
+import random
+from pathlib import Path
+
+import numpy
+import plain
+import pytest
+import tiny
+import torch
+from conftest import read_lines, write_lines, write_questions
+from PIL import Image
+from plain import lora_b
+
+import ttrl
+from ttrl.data.images import Picture
+from ttrl.data.types import Question
+from ttrl.models.prompts import plain_picture
+from ttrl.rollouts.options import menu
+from ttrl.rollouts.wording import BY_NAME
+from ttrl.training.exact import expected_loss
+from ttrl.training.scoring import Options, option_logprobs
+
+SHADES = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
+
+
+@pytest.mark.parametrize("rewards", [[0, 0, 1, 0], [0.5, 0.3, 0.2, 0]])
+@pytest.mark.parametrize("orders", [1, 2])
+def test_it_is_the_mean_gradient_of_many_sampled_groups(rewards, orders):
+    torch.manual_seed(0)
+    logits, reference = torch.randn(orders, 4, requires_grad=True), torch.randn(orders, 4).log_softmax(1)
+    rewards, beta = torch.tensor(rewards).float(), 0.2
+    (exact,) = torch.autograd.grad(expected_loss(logits.log_softmax(1), reference, rewards, beta)[0], logits)
+
+    def sampled(size, groups):
+        logprobs = logits.log_softmax(1)
+        drawn = torch.multinomial(logprobs.exp(), groups * size // orders, replacement=True)
+        now, before, earned = (
+            values.gather(1, drawn).T.reshape(groups, size)
+            for values in (logprobs, reference, rewards.expand(orders, 4))
+        )
+        advantages = (earned - earned.mean(1, keepdim=True)) / (earned.std(1, keepdim=True) + 1e-4)
+        ratio = (now - now.detach()).exp()
+        divergence = ((before - now).exp() - (before - now) - 1) * ratio  # TRL's estimate, with its bias correction
+        return torch.autograd.grad((beta * divergence - advantages * ratio).mean(), logits)[0]
+
+    assert (sampled(512, 2000) - exact).norm() < 0.02 * exact.norm()
+    assert torch.cosine_similarity(sampled(6, 50_000).flatten(), exact.flatten(), dim=0) > 0.9, "small groups"
+
+
+def test_a_vote_that_would_never_be_drawn_still_gives_a_signal():
+    logits = torch.tensor([[9.0, 0.0, 0.0]], requires_grad=True)
+    expected_loss(logits.log_softmax(1), logits.detach().log_softmax(1), torch.tensor([0.0, 1, 0]), 0.02)[0].backward()
+    assert logits.grad[0, 1] < -0.005 < 0 < logits.grad[0, 0]
+
+
+def paint(path, colour, seed):
+    pixels = numpy.random.default_rng(seed).normal(SHADES[colour], 25, (32, 32, 3)).clip(0, 255)
+    Image.fromarray(pixels.astype("uint8")).save(path)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def stubborn(checkpoint, tmp_path_factory):
+    """A tiny model that can tell three colours apart, and yet always answers "red"."""
+    folder, model = tmp_path_factory.mktemp("stubborn"), plain.load(checkpoint(), max_pixels=1024)
+    pictures = [Picture(paint(folder / f"{colour}.png", colour, 99)) for colour in SHADES]
+    pictures += [plain_picture(colour, 448, 448) for colour in ("white", "grey", "black")]
+    menus = [menu(model.prompter, BY_NAME, Question("", "Colour?", (one,), tuple(SHADES))) for one in pictures]
+    asked = [Options(model.prompter.prompt(shown.chat), shown.replies, 2) for shown in menus]
+    target = (torch.tensor([2.5, 0, 0]) + torch.cat([1.5 * torch.eye(3), torch.zeros(3, 3)])).softmax(1)
+    optimiser = torch.optim.Adam(model.decoder.layers.requires_grad_().parameters(), 2e-3)
+    for _ in range(120):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(torch.stack(option_logprobs(model.decoder, asked)), target).backward()
+        optimiser.step()
+    model.module.save_pretrained(folder)
+    model.prompter.processor.save_pretrained(folder)
+    return str(folder)
+
+
+def painted(colours):
+    return [{"image": paint(f"{seed}.png", colour, seed), "answer": colour} for seed, colour in enumerate(colours)]
+
+
+def test_accuracy_rises_on_a_learnable_task(small, stubborn):
+    settings = small | {"model": stubborn, "data": painted([*SHADES] * 14), "question": "Colour?", "choices": [*SHADES]}
+    summary = ttrl.train(**settings, learning_rate=1e-3, epochs=2)
+    assert (
+        summary["before"]["greedy"] < 0.5 and summary["before"]["majority"] > 0.9 and summary["after"]["greedy"] > 0.9
+    )
+    assert "Training helped" in summary["verdict"] and not summary["training"]["stopped"]
+    own = ttrl.train(**settings, learning_rate=1e-3, epochs=1, consult="none")
+    assert own["after"]["greedy"] < 0.5, "a model learns only what its vote knows"
+
+
+def test_the_guard_raises_no_alarm_where_one_class_is_most_of_the_folder(small, stubborn):
+    settings = small | {"model": stubborn, "data": painted(["blue"] * 34 + ["red", "green"] * 3)}
+    summary = ttrl.train(**settings, question="Colour?", choices=[*SHADES], learning_rate=1e-3, epochs=2)
+    assert not summary["training"]["stopped"] and summary["after"]["greedy"] >= 0.8 > summary["before"]["greedy"]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_deleting_or_scrambling_gold_changes_nothing(small, checkpoint, tmp_path, family):
+    rows = read_lines(write_questions(tmp_path / "data", 4, images=family != "text"))
+    versions = {
+        "kept": rows,
+        "deleted": [{name: value for name, value in row.items() if name != "answer"} for row in rows],
+        "scrambled": [row | {"answer": random.Random(row["id"]).choice("ABCD")} for row in rows],
+    }
+    ask = "letters" if tiny.FAMILIES.index(family) % 2 else "names"
+    for name, version in versions.items():
+        settings = {"model": checkpoint(family), "data": write_lines(tmp_path / f"data/{name}.jsonl", version)}
+        ttrl.train(**small | settings, ask=ask, adapt=2, epochs=2, preflight=False, output=name)
+    assert lora_b("kept").any()
+    assert plain.adapter_bytes("kept") == plain.adapter_bytes("deleted") == plain.adapter_bytes("scrambled")
+    assert len({Path(name, "predictions.csv").read_bytes() for name in versions}) == 1
+
+
+def test_a_step_split_over_accumulation_gives_the_same_adapter(small):
+    for name, (rows, steps) in {"whole": (12, 1), "by question": (6, 2), "finer": (4, 3)}.items():
+        batches = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": steps}
+        ttrl.train(**small, limit=4, epochs=2, guard=False, preflight=False, grpo=batches, output=name)
+    for name in ("by question", "finer"):
+        assert (lora_b("whole") - lora_b(name)).norm() < 0.02 * lora_b("whole").norm()
+
+
+@pytest.mark.parametrize("reward", ["frequency", "gated", "frozen", "random", "gold"])
+def test_each_reward_of_the_answer_has_an_exact_gradient(small, reward):
+    summary = ttrl.train(
+        **small, limit=3, epochs=2, guard=False, reward=reward, min_agreement=0.1, revote=True, output="run"
+    )
+    assert (
+        summary["gradient"] == "exact" and lora_b("run").any() and summary["control"] == (reward in ("random", "gold"))
+    )
+    votes = [
+        sorted((r["question_id"], r["weight"]) for r in read_lines("run/rollouts.jsonl") if r.get("epoch") == epoch)
+        for epoch in (0, 1)
+    ]
+    assert (votes[0] != votes[1]) == (reward in ("frequency", "gated")), "only these vote anew"
+
+
+def test_a_reward_that_declares_nothing_is_sampled_and_still_sees_the_wide_vote(small):
+    Path("mine.py").write_text(
+        "from ttrl.rewards.functions import majority\n"
+        "def brief(question, rollouts):\n"
+        "    return [value - 0.01 * r.tokens for value, r in zip(majority(question, rollouts), rollouts)]\n"
+    )
+    summary = ttrl.train(**small, limit=3, epochs=1, temperature=9.0, reward="mine.py:brief", output="run")
+    rows = [row for row in read_lines("run/rollouts.jsonl") if row["phase"] == "train"]
+    assert summary["gradient"] == "sampled" and lora_b("run").any()
+    assert {row["path"] for row in rows if row["weight"]} == {"wide vote"}
