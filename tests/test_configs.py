@@ -14,7 +14,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 import ttrl
 from ttrl import EvalConfig, TrainConfig, UserError
-from ttrl.commands.derive import EXACT_EPOCHS, MEASURED_RATE, size_evaluation, size_training
+from ttrl.commands.derive import MEASURED_RATE, size_evaluation, size_training
 from ttrl.commands.parsing import from_arguments
 from ttrl.commands.sweep import read_sweep
 from ttrl.config import RescoreConfig
@@ -66,7 +66,7 @@ def test_the_defaults_and_the_papers_recipe(small):
         names = "ask", "consult", "gradient", "n", "adapt", "epochs", "learning_rate", "lora_dropout"
         return [used(run)[name] for name in names]
 
-    assert trained() == ["names", "blank", "exact", 6, 20, EXACT_EPOCHS, MEASURED_RATE, 0.0]
+    assert trained() == ["names", "blank", "exact", 6, 20, 3, MEASURED_RATE, 0.0]
     assert trained(config="configs/papers-recipe.yaml") == ["letters", "none", "sampled", 6, 20, 3, 1e-5, 0.05]
     assert trained(ask="letters")[:3] == ["letters", "names,blank", "exact"]
     assert trained(reasoning=True, max_new_tokens=2)[:3] == ["letters", "names,blank", "sampled"]

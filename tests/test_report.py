@@ -136,7 +136,7 @@ def test_checks_are_blind_survive_a_reload_and_reach_rescore(labelled, open_repo
     page.locator(".tile:not(:has(.mine))").last.click()
     page.select_option("#opened select", "mésange")
     page.keyboard.press("Escape")
-    expect(page.locator(".mine")).to_have_count(4)
+    expect(page.locator(".mine")).to_have_count(5)
     with page.expect_download() as download:
         page.click("#save")
     download.value.save_as("answers.csv")

@@ -109,7 +109,7 @@ class TrainConfig(RunConfig):
         adapt: Questions to train on. The rest are held out. Default: half, from 20 to 256; 20 if sampled.
         split_seed: Picks them.
         score_on: Another file or folder to score on, in place of held-out questions.
-        epochs: Passes over them. Default: 2, or 3 if sampled; times the number of processes.
+        epochs: Passes over them. Default: as many as make 100 steps, up to 3; 3 if sampled. Times the processes.
         gradient: exact is GRPO's expected gradient, for closed sets of answers. auto takes it wherever it can,
             except in the papers' recipe (--ask letters --consult none).
         learning_rate: Default: 1e-4, falling to 0, for the exact gradient on a model up to 1,024 wide. Else the
@@ -120,7 +120,7 @@ class TrainConfig(RunConfig):
         min_agreement: The gated reward skips a question unless more than this share of the votes agree.
         preflight: Look at the first pools, and stop if training cannot work.
         guard: Stop when the model starts to collapse, and keep the last healthy adapter.
-        check_every: Steps between two checks by the guard, and two checkpoints. Default: 20, or a quarter of the run.
+        check_every: Steps between two checks by the guard, and two checkpoints. Default: 20, or a third of the run.
         balance: Discount a favourite answer on questions whose options do not rotate. Default: as rotate.
         base_vote: Also score the untrained model's vote on the held-out questions.
         lora_rank: The adapter's rank.

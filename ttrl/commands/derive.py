@@ -25,7 +25,7 @@ Run = TypeVar("Run", bound=RunConfig)
 Value = TypeVar("Value")
 
 MEASURED_RATE, MEASURED_WIDTH = 1e-4, 1024  # the rate was measured on models up to this wide; see docs/results.md
-EXACT_EPOCHS, PAPER_EPOCHS = 2, 3
+PAPER_EPOCHS, ENOUGH_STEPS = 3, 100
 PAPER_QUESTIONS, MOST_QUESTIONS = 20, 256
 
 logger = logging.getLogger(__name__)
@@ -103,7 +103,8 @@ def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet
     available = len(questions) if config.score_on else len(questions) // 2
     adapt = config.adapt or (min(MOST_QUESTIONS, max(PAPER_QUESTIONS, available)) if exact else PAPER_QUESTIONS)
     processes = world().num_processes  # a step takes a question on each, so as many steps need more epochs
-    epochs = config.epochs or (EXACT_EPOCHS if exact else PAPER_EPOCHS) * processes
+    passes = min(PAPER_EPOCHS, math.ceil(ENOUGH_STEPS / adapt)) if exact else PAPER_EPOCHS
+    epochs = config.epochs or passes * processes
     steps = math.ceil(min(adapt, len(questions)) * epochs / processes)
     if processes > 1:
         logger.warning(
@@ -115,7 +116,7 @@ def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet
         adapt=adapt,
         epochs=epochs,
         check_every=config.check_every
-        or max(math.ceil(steps / 4), min(20, math.ceil(steps / 3) if processes > 1 else 20)),
+        or max(math.ceil(steps / 3), min(20, math.ceil(steps / 3) if processes > 1 else 20)),
         learning_rate=_unless_given(
             config.learning_rate, MEASURED_RATE if exact and width <= MEASURED_WIDTH else PAPER_RATE
         ),

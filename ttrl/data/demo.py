@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from ttrl.data.images import Picture
 from ttrl.data.tables import Row
 
-DEFAULT_SIZE = 60
+DEFAULT_SIZE = 128
 _COLOURS = {
     "red": "#d62728",
     "green": "#2ca02c",

@@ -55,7 +55,7 @@ function card(item) {
 }
 
 function tile(item) {
-  const mine = given[item.id]?.answer;
+  const mine = given[item.id] && (given[item.id].answer ?? "cannot tell");
   const remark = mine ? element("span", { className: "mine" }, `You: ${mine}`)
     : item.label[1] === false && element("span", { className: "wrong" }, `✗ ${item.gold}`);
   const open = () => {
