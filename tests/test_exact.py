@@ -146,7 +146,7 @@ def test_a_reward_that_declares_nothing_is_sampled_and_still_sees_the_wide_vote(
         "def brief(question, rollouts):\n"
         "    return [value - 0.01 * r.tokens for value, r in zip(majority(question, rollouts), rollouts)]\n"
     )
-    summary = ttrl.train(**small, limit=3, epochs=1, temperature=9.0, reward="mine.py:brief", output="run")
+    summary = ttrl.train(**small, limit=3, epochs=1, reward="mine.py:brief", output="run")
     rows = [row for row in read_lines("run/rollouts.jsonl") if row["phase"] == "train"]
     assert summary["gradient"] == "sampled" and lora_b("run").any()
     assert {row["path"] for row in rows if row["weight"]} == {"wide vote"}

@@ -36,6 +36,7 @@ class Progress:
     benchmark: str | None = None
     control: str | None = None  # for a control run, what set its rewards
     greedy: bool = False  # the method gives one reply, not a pool
+    ranked: bool = False  # letters are ranked, not written
     rescored_from: str | None = None
     adapt: list[str] | None = None
     held_out: list[str] | None = None

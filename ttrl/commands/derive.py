@@ -86,9 +86,10 @@ def fit_evaluation(config: EvalConfig, stated: Collection[str], data: QuestionSe
 
 def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet, width: int) -> TrainConfig:
     traits, questions = _reward_traits(config), data.questions
-    config = _fit_asking(config, stated, data, "auto", not traits.needs_certainty)
+    # A reward that may look at more than the answer gets written replies, unless names are asked for.
+    config = _fit_asking(config, stated, data, "auto" if traits.answer_only else "letters", not traits.needs_certainty)
     is_papers = config.ask == "letters" and config.consult == "none"
-    config = _fit_consulting(config, questions, not traits.needs_certainty)
+    config = _fit_consulting(config, questions, traits.answer_only or traits == functions.Traits())
     obstacles = {
         "every question to have options": not all(question.choices for question in questions),
         "direct answers, without --reasoning, --thinking or --reader": not _can_rank(config),
@@ -115,8 +116,7 @@ def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet
         gradient="exact" if exact else "sampled",
         adapt=adapt,
         epochs=epochs,
-        check_every=config.check_every
-        or max(math.ceil(steps / 3), min(20, math.ceil(steps / 3) if processes > 1 else 20)),
+        check_every=config.check_every or max(math.ceil(steps / 3), 20 if processes == 1 else 1),
         learning_rate=_unless_given(
             config.learning_rate, MEASURED_RATE if exact and width <= MEASURED_WIDTH else PAPER_RATE
         ),

@@ -140,7 +140,8 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         engines = session.engines(stack)
         model = engines.weights()
         current, initial, publish = engines.for_training(model, _with_adapter(session, model))
-    policies = Policies(session.policy(current, is_wide), session.policy(initial, is_wide), publish)
+    ranked = is_wide and functions.traits_of(recipe.reward).answer_only
+    policies = Policies(session.policy(current, ranked), session.policy(initial, ranked), publish)
     pool = session.pool(policies.initial, config.votes or recipe.size, adapt)
 
     if journal.progress.training:
@@ -150,7 +151,9 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         outcome = learn(model, policies, adapt, pool, consult, recipe, session.batches)
         from_main(lambda: adapters.save_adapter(model, journal.path / ADAPTER))
         journal.secure(journal.path / ADAPTER)
-        journal.commit(training=outcome, control=functions.traits_of(recipe.reward).control)
+        journal.commit(
+            training=outcome, ranked=policies.current.wording.closed, control=functions.traits_of(recipe.reward).control
+        )
     in_order = list({question.id: question for question in (*adapt, *held_out, *questions)}.values())
     voting = {question.id for question in held_out or adapt} if config.base_vote else set()
     consultation = Consultation(consult, policies.current.wording, questions) if is_wide else None

@@ -44,14 +44,13 @@ def ship(records: Records, summary: Mapping[str, Any], prompter: Prompter) -> No
         choices = example.choices and (tuple(asking.get("choices") or _STAND_IN.choices))
         example = Question("", _STAND_IN.text, example.images, choices, example.kind)
     asking |= {"data": "demo"} if summary["demo"] else {}
-    asking |= {"verdict": summary["verdict"], "usage": _usage(prompter, settings, example)}
+    asking |= {"verdict": summary["verdict"], "usage": _usage(prompter, settings, example, records.progress.ranked)}
     save_processor(prompter, folder)
     write_atomically(folder / ASKING, json.dumps(asking, indent=1) + "\n")
     write_atomically(folder / CARD, model_card(asking, merged=False))
 
 
-def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question) -> dict[str, Any]:
-    is_closed = settings["gradient"] == "exact" or settings["consult"] != "none"
+def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question, is_closed: bool) -> dict[str, Any]:
     wording = Wording(
         bool(settings["reasoning"]),
         settings["max_new_tokens"],
