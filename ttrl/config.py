@@ -109,7 +109,7 @@ class TrainConfig(RunConfig):
         adapt: Questions to train on. The rest are held out. Default: half, from 20 to 256; 20 if sampled.
         split_seed: Picks them.
         score_on: Another file or folder to score on, in place of held-out questions.
-        epochs: Passes over them. Default: as many as make 100 steps, up to 3; 3 if sampled. Times the processes.
+        epochs: Passes over them. Default: as many as make 200 steps, up to 3; 3 if sampled. Times the processes.
         gradient: exact is GRPO's expected gradient, for closed sets of answers. auto takes it wherever it can,
             except in the papers' recipe (--ask letters --consult none).
         learning_rate: Default: 1e-4, falling to 0, for the exact gradient on a model up to 1,024 wide. Else the

@@ -32,8 +32,13 @@ def prediction_of(question: Question, row: Row | None, problem: str = "") -> Pre
     image = " | ".join(image.name for image in question.images)
     if row is None or problem:
         return Prediction(question.id, None, 0.0, None, image, f"unreadable: {problem}")
-    second = next((name for name in row["shares"] if name != row["answer"]), None)
+    second = next((name for name in row.get("shares", ()) if name != row["answer"]), None)
     note = "" if row["answer"] else "no reply gave an answer"
     return Prediction(
-        question.id, name_of(question, row["answer"]), row["confidence"], name_of(question, second), image, note
+        question.id,
+        name_of(question, row["answer"]),
+        row.get("confidence", 0.0),
+        name_of(question, second),
+        image,
+        note,
     )

@@ -25,7 +25,7 @@ Run = TypeVar("Run", bound=RunConfig)
 Value = TypeVar("Value")
 
 MEASURED_RATE, MEASURED_WIDTH = 1e-4, 1024  # the rate was measured on models up to this wide; see docs/results.md
-PAPER_EPOCHS, ENOUGH_STEPS = 3, 100
+PAPER_EPOCHS, ENOUGH_STEPS = 3, 200
 PAPER_QUESTIONS, MOST_QUESTIONS = 20, 256
 
 logger = logging.getLogger(__name__)
