@@ -20,6 +20,7 @@ from ttrl.models.adapters import lora_config
 from ttrl.models.load import LoadedModel, load_model
 from ttrl.models.prompts import Chat
 from ttrl.processes import world
+from ttrl.rollouts.types import Sampling
 from ttrl.rollouts.wording import ANSWER_CUE, Wording
 from ttrl.training.recipe import RECIPE
 
@@ -59,7 +60,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
             num_generations=GROUP,
             per_device_train_batch_size=GROUP,
             num_train_epochs=config.epochs,
-            temperature=config.temperature,
+            temperature=Sampling.temperature,
             max_completion_length=config.max_new_tokens or NEW_TOKENS,
             activation_checkpointing=False,  # its fastest ordinary setting
             generation_kwargs={"suppress_tokens": prompter.placeholder_ids},

@@ -72,7 +72,7 @@ def pools(config: ttrl.TrainConfig, count: int, is_long: bool) -> Result:
 
     def peer(question: Any) -> list[str]:
         if is_long:
-            hot = {"do_sample": True, "temperature": config.temperature, "top_k": 0, "num_return_sequences": REPLIES}
+            hot = {"do_sample": True, "temperature": Sampling.temperature, "top_k": 0, "num_return_sequences": REPLIES}
             return peers.generate(model, question, wording, **hot)
         replies = []
         for path in paths:

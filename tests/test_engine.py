@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ttrl.errors import UserError
+from ttrl.models import packed
 from ttrl.models.prompts import Chat
 from ttrl.rollouts import decode, prefill
 from ttrl.rollouts.local import TransformersEngine
@@ -148,6 +149,15 @@ def test_beam_search_returns_distinct_beams_best_first(model, tmp_path):
     assert len({beam.token_ids for beam in beams}) == 3
     assert [beam.logprob for beam in beams] == sorted((beam.logprob for beam in beams), reverse=True)
     assert_matches(beams[0], plain.uncached_logits(model, request.chat, STANDARD, beams[0].token_ids))
+
+
+def test_packed_weights_give_the_stock_logits_on_long_replies(model, tmp_path, monkeypatch):
+    products, product = [], packed._product
+    monkeypatch.setattr(packed, "_product", lambda *given: products.append(1) or product(*given))
+    rollouts = sample(model, tmp_path, [Variant(sampling=HOT)] * 2, tokens=14)
+    assert products or not torch.backends.mkl.is_available()
+    for rollout in rollouts[::3]:
+        assert_matches(rollout, plain.uncached_logits(model, rollout.request.chat, LayerPath(1, 1), rollout.token_ids))
 
 
 def test_the_checkpoints_sampling_settings_are_ignored(smol, tmp_path):

@@ -108,6 +108,14 @@ def test_a_damaged_folder_is_refused_by_the_files_name(quick, capsys, name):
     assert not Path("run-rescored/state.json").exists()
 
 
+def test_a_damaged_checkpoint_is_refused_by_the_files_name(small, monkeypatch):
+    with plain.stopping_at(monkeypatch, checkpoint="checkpoint-4"):
+        ttrl.train(**small | BRIEF, output="run")
+    Path("run/checkpoints/checkpoint-2/optimizer.pt").unlink()
+    with pytest.raises(UserError, match="checkpoint-2/optimizer.pt is missing"):
+        ttrl.train(output="run", resume=True)
+
+
 def test_masking_cut_off_replies_masks_those_alone(quick):
     def trained(tokens, masks):
         settings = (

@@ -56,7 +56,7 @@ class PoolConfig:
         reuse: Repeat the window over the prompt only, or at every generated token too.
         tokens: Which tokens the extra passes change.
         rotate: Vary the option order across the pool. Default: true, but false in eval.
-        temperature: 0 is greedy.
+        temperature: 0 is greedy. Default: 0.6, or 1 for the exact gradient.
         top_k: Sample among this many tokens; 0 is all.
         top_p: Sample within this much probability.
         reasoning: Ask for steps before the answer. Default: for maths benchmarks and reasoning methods.
@@ -72,7 +72,7 @@ class PoolConfig:
     reuse: Reuse = "prompt"
     tokens: Tokens = "all"
     rotate: bool | None = None
-    temperature: float = 0.6
+    temperature: float | None = None
     top_k: int = 0
     top_p: float = 1.0
     reasoning: bool | None = None

@@ -18,6 +18,7 @@ from ttrl.plugins import find_part
 from ttrl.processes import world
 from ttrl.rewards import functions
 from ttrl.rewards.evidence import PARTS, Consultation
+from ttrl.rollouts.types import Sampling
 from ttrl.rollouts.wording import Wording, can_be_named, suits_names
 from ttrl.training.recipe import PAPER_RATE, SAMPLING_FIELDS
 
@@ -25,6 +26,7 @@ Run = TypeVar("Run", bound=RunConfig)
 Value = TypeVar("Value")
 
 MEASURED_RATE, MEASURED_WIDTH = 1e-4, 1024  # the rate was measured on models up to this wide; see docs/results.md
+EXACT_TEMPERATURE = 1.0  # at 0.6, a vote that the model finds unlikely gives almost no gradient
 PAPER_EPOCHS, ENOUGH_STEPS = 3, 200
 PAPER_QUESTIONS, MOST_QUESTIONS = 20, 256
 
@@ -64,6 +66,7 @@ def size_evaluation(config: EvalConfig, stated: Collection[str], for_labels: boo
     config = replace(
         config,
         n=fixed or size or 9,
+        temperature=_unless_given(config.temperature, Sampling.temperature),
         descriptions=descriptions,
         chains=chains if traits.chains else config.chains or 4,
         reasoning=_unless_given(traits.reasoning, config.reasoning),
@@ -120,6 +123,7 @@ def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet
         learning_rate=_unless_given(
             config.learning_rate, MEASURED_RATE if exact and width <= MEASURED_WIDTH else PAPER_RATE
         ),
+        temperature=_unless_given(config.temperature, EXACT_TEMPERATURE if exact else Sampling.temperature),
         lora_dropout=_unless_given(config.lora_dropout, 0.0 if exact else 0.05),
     )
 

@@ -78,7 +78,7 @@ class Session(Generic[Config]):
 
     def pool(self, policy: Policy, size: int, questions: Sequence[Question]) -> Pool:
         config = self.config
-        sampling = Sampling(config.temperature, config.top_k, config.top_p)
+        sampling = Sampling(config.temperature or 0.0, config.top_k, config.top_p)
         return Pool(size, self._paths(policy, size, questions), sampling, bool(config.rotate))
 
     def _paths(self, policy: Policy, size: int, questions: Sequence[Question]) -> list[LayerPath]:

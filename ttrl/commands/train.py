@@ -21,6 +21,7 @@ from ttrl.data.split import apart_from, hold_out
 from ttrl.data.types import Question, QuestionSet
 from ttrl.errors import UserError
 from ttrl.models import adapters
+from ttrl.models.adapter_folder import find_adapter
 from ttrl.models.load import LoadedModel
 from ttrl.models.prompts import Prompter
 from ttrl.plugins import find_part
@@ -104,7 +105,7 @@ def _recipe(config: TrainConfig, data: QuestionSet, adapt: Sequence[Question]) -
         reward,
         config.n or 0,
         exact=config.gradient == "exact",
-        temperature=config.temperature,
+        temperature=config.temperature or 0.0,
         seed=config.seed,
         wandb=config.wandb != "off",
         grpo=config.grpo | {"learning_rate": config.learning_rate},
@@ -145,7 +146,7 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
     pool = session.pool(policies.initial, config.votes or recipe.size, adapt)
 
     if journal.progress.training:
-        adapters.restore_adapter(model, journal.path / ADAPTER)
+        adapters.restore_adapter(model, find_adapter(str(journal.path / ADAPTER)))
         publish()
     else:
         outcome = learn(model, policies, adapt, pool, consult, recipe, session.batches)

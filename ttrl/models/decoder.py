@@ -16,6 +16,7 @@ from ttrl.models.encoder import ImageEncoder
 from ttrl.models.families import Family, unknown_layout
 from ttrl.models.memory import KeyValues, Memory, Recurrence, join
 from ttrl.models.pack import Pack, Run, image_end
+from ttrl.models.packed import PackedWeights
 from ttrl.models.prompts import Prompt
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -56,6 +57,7 @@ class Decoder:
         if unknown := set(self.kinds) - {FULL, SLIDING, LINEAR}:
             raise unknown_layout(model.config, f"it has {unknown.pop()} layers")
         self._rotary_by_kind = "layer_type" in inspect.signature(self._rotary.forward).parameters
+        self.packed = PackedWeights(self.layers, model.get_output_embeddings())
         self.image_token = model.config.image_token_id if family.sees_images else None
         self.device, self.dtype = model.device, self._text.embed_tokens.weight.dtype
 

@@ -1,5 +1,6 @@
 """Continues prefilled prompts, a token at a time, as one batch that finished rows leave."""
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,7 @@ from ttrl.rollouts.types import Reply, Request
 
 Branch = tuple[Stream, Sequence[Prompt]]
 
+_STEPS_BEFORE_PACKING = 8  # a run of short answers never pays for it
 GPU_STEPS_BETWEEN_CHECKS = 8  # asking which rows have ended makes the host wait for the device
 
 
@@ -91,22 +93,25 @@ def decode(model: LoadedModel, batch: Batch, requests: Sequence[Request], check_
     end_ids = torch.tensor(model.end_ids, device=device)
     any_stop = any(request.stop for request in requests)
 
-    for step in range(steps):
-        picked = picker.pick(batch.logits, batch.rows, step)
-        tokens[batch.rows, step] = picked
-        measures[batch.rows, step] = measure(batch.logits, picked)
-        ended[batch.rows] |= (picked[:, None] == end_ids).any(-1) | (limits[batch.rows] <= step + 1)
-        # Short answers end within a few tokens, so look early as well as regularly.
-        if step < 3 or (step + 1) % check_every == 0 or step + 1 == steps:
-            for row in batch.rows.tolist() if any_stop else ():
-                ended[row] |= _has_stopped(model, requests[row], tokens[row, : step + 1].tolist())
-            kept = (~ended[batch.rows]).nonzero()[:, 0]
-            if not len(kept):
-                break
-            if len(kept) < len(picked):
-                batch.keep(kept)
-                picked = picked[kept]
-        batch.feed(picked)
+    with contextlib.ExitStack() as for_long_replies:
+        for step in range(steps):
+            picked = picker.pick(batch.logits, batch.rows, step)
+            tokens[batch.rows, step] = picked
+            measures[batch.rows, step] = measure(batch.logits, picked)
+            ended[batch.rows] |= (picked[:, None] == end_ids).any(-1) | (limits[batch.rows] <= step + 1)
+            # Short answers end within a few tokens, so look early as well as regularly.
+            if step < 3 or (step + 1) % check_every == 0 or step + 1 == steps:
+                for row in batch.rows.tolist() if any_stop else ():
+                    ended[row] |= _has_stopped(model, requests[row], tokens[row, : step + 1].tolist())
+                kept = (~ended[batch.rows]).nonzero()[:, 0]
+                if not len(kept):
+                    break
+                if len(kept) < len(picked):
+                    batch.keep(kept)
+                    picked = picked[kept]
+            if step == _STEPS_BEFORE_PACKING:
+                for_long_replies.enter_context(model.decoder.packed.in_use())
+            batch.feed(picked)
     return [_reply(model, *row) for row in zip(requests, tokens.tolist(), measures.cpu(), strict=True)]
 
 

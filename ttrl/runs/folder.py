@@ -31,7 +31,7 @@ from ttrl.runs.files import (
     read_lines,
     write_atomically,
 )
-from ttrl.runs.state import Identity, State, read_state, refuse_changes
+from ttrl.runs.state import Identity, State, read_state, refuse_changes, refuse_short
 
 _APPENDED = (ROLLOUTS, PREDICTIONS, EVIDENCE)
 _LOCK = ".lock"
@@ -74,6 +74,7 @@ class RunFolder(Journal):
             if (path / STATE).exists():
                 state = read_state(path)
                 refuse_changes(path, state.identity, identity)
+                refuse_short(path, state.weights)
             run = cls(path, replace(state, identity=identity), lock)
             for name in _APPENDED:
                 if (path / name).exists():
@@ -114,10 +115,13 @@ class RunFolder(Journal):
             self.write(STATE, json.dumps(self.state.to_json()))
 
     def secure(self, folder: Path) -> None:
+        self.state.weights.clear()
         for path in folder.rglob("*") if self.is_writer else ():
             if path.is_file():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
+                if path.suffix != ".md":  # the card is written later
+                    self.state.weights[path.relative_to(self.path).as_posix()] = path.stat().st_size
 
     def meter(self, title: str, total: int, done: int = 0) -> contextlib.AbstractContextManager[Callable[..., None]]:  # type: ignore[override]
         return progress_bar(title, total, done, self.is_writer)

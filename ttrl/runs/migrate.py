@@ -9,6 +9,8 @@ _CONTROLS = {
     "format": "only readability was rewarded",
     "gold": "gold answers set the rewards",
 }
+_REASONED = ("math-500", "aime-2024", "gsm8k")
+_REPLACED = ("grpo", "limit", "max_pixels")
 _OWN_SIZE = ("zero-shot", "cot", "describe", "prm-bas")  # methods that set n and reasoning themselves
 
 
@@ -27,14 +29,11 @@ def settings_from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
         grpo = dict(settings.get("grpo") or {})
         added |= {"gradient": "sampled", "learning_rate": grpo.pop("learning_rate", 1e-5), "grpo": grpo}
         added |= {"split_seed": settings.get("seed", 0), "score_on": None, "revote": True}
-    if settings.get("data") == "demo" and not settings.get("limit") and not settings.get("subset"):
+    if settings.get("data") == "demo" and not settings.get("limit"):
         added["limit"] = 60
     if not settings.get("max_pixels") and _is_internvl(settings.get("model", "")):
         added["max_pixels"] = 1_003_520
     return settings | {name: value for name, value in added.items() if name not in settings or name in _REPLACED}
-
-
-_REPLACED = ("grpo", "limit", "max_pixels")
 
 
 def given_in_format_1(settings: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +43,7 @@ def given_in_format_1(settings: dict[str, Any]) -> dict[str, Any]:
         derived |= {name: settings.get(name) for name in ("n", "reasoning")}
         derived["descriptions"] = {"describe": 4, "prm-bas": 2}.get(settings["method"])
     derived |= {"chains": 4, "n": derived.get("n", 9 if "method" in settings else None)}
-    if not settings.get("reasoning"):
+    if not settings.get("reasoning") and settings.get("data") not in _REASONED:
         derived["reasoning"] = False
     return {name: value for name, value in settings.items() if value is not None and derived.get(name, ...) != value}
 

@@ -47,6 +47,7 @@ class State:
     identity: Identity
     notes: Progress = Progress()
     sizes: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, int] = field(default_factory=dict)  # the same, for the checkpoint or adapter that a resume needs
     seconds: dict[str, float] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -72,10 +73,14 @@ def read_state(path: Path) -> State:
     for name in (state.id, state.notes.checkpoint or "none", *state.sizes):  # each becomes part of a path
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise UserError(f"{path / STATE} is damaged: {name!r} is no plain name.")
-    for name, size in state.sizes.items():
+    refuse_short(path, state.sizes)
+    return state
+
+
+def refuse_short(path: Path, sizes: Mapping[str, int]) -> None:
+    for name, size in sizes.items():
         if size > ((path / name).stat().st_size if (path / name).exists() else 0):
             raise UserError(f"{path / name} is missing, or shorter than the run left it. Copy the folder again.")
-    return state
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,12 +6,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ttrl.batches import Batches
 from ttrl.data.types import Question
 from ttrl.errors import NotFinite
 from ttrl.journal import ROLLOUTS, Outcome, Shares
+from ttrl.models.adapter_folder import read_adapter_config
 from ttrl.models.load import LoadedModel
 from ttrl.processes import gather, world
 from ttrl.rewards.evidence import Consultation
@@ -119,6 +121,8 @@ def learn(
 def _train(trainer: LabelFreeTrainer, supervisor: Supervisor, checkpoint: str | None) -> bool:
     """Whether it failed."""
     trainer.add_callback(supervisor)
+    for config in Path(trainer.args.output_dir, checkpoint).rglob("adapter_config.json") if checkpoint else ():
+        read_adapter_config(config.parent)  # the trainer loads each that it finds
     try:
         trainer.train(resume_from_checkpoint=f"{trainer.args.output_dir}/{checkpoint}" if checkpoint else None)
     except NotFinite as error:

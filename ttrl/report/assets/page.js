@@ -45,7 +45,7 @@ function card(item) {
     element("div", { className: "body" },
       element("p", { className: "note" }, [item.id, ...item.tags].join(" · ")),
       element("p", { className: "question", dir: "auto" }, item.text),
-      !data.gallery && options.length <= LISTED_OPTIONS && element("ol", { type: "A" }, ...options.map((name) => element("li", {}, name))),
+      options.length <= (data.lists.length > 1 || !data.gallery ? LISTED_OPTIONS : 0) && element("ol", { type: "A" }, ...options.map((name) => element("li", {}, name))),
       element("p", { className: "answers" }, ...answers, item.gold !== null && answer("Key: ", item.gold, null)),
       ...item.votes.map(([title, vote]) => element("p", { className: "vote" }, `${title}: ${tally(vote)}`)),
       ...item.pools.map(pool),
@@ -76,7 +76,7 @@ function gallery(items, all) {
 function show() {
   for (const button of byId("views").children) button.setAttribute("aria-pressed", button.value === state.view);
   const isChecking = state.view === "check";
-  byId("browse").hidden = byId("figures").hidden = isChecking;
+  byId("browse").hidden = byId("figures").hidden = byId("verdict").hidden = isChecking;
   byId("check").hidden = !isChecking;
   showCount();
   if (isChecking) return showCheck();
