@@ -147,7 +147,8 @@ def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
         "predict": labelling,
     }
     print(
-        "| Seconds per question | Peer | ttrl | Floor | Speed-up | Peak GB: ttrl, peer | |\n|---|--:|--:|--:|--:|--:|---|"
+        "| Seconds per question | Peer | ttrl | Floor | Speed-up | Peak GB: ttrl, peer | |\n"
+        "|---|--:|--:|--:|--:|--:|---|"
     )
     for name in options.only or works:
         works[name]()

@@ -193,7 +193,8 @@ def test_a_stopped_rescore_leaves_nothing_and_a_stopped_preflight_its_reason(qui
 def test_foreseeable_failures_end_in_one_clear_line(quick, capsys, words, message):
     Path("odd.py").write_text(
         "def nothing(*_):\n    return []\ndef none(*_):\n    pass\n"
-        "class Mute:\n    generate = nothing\n    def __init__(self, config, prompter):\n        self.prompter = prompter\n"
+        "class Mute:\n    generate = nothing\n"
+        "    def __init__(self, config, prompter):\n        self.prompter = prompter\n"
     )
     command, *rest = words.split()
     assert message in refusal(capsys, command, *plain.flags(quick), "--limit", 2, *rest).splitlines()[-1]

@@ -31,7 +31,9 @@ commit = RunFolder.commit
 for name, settings in runs.items():
     (ttrl.train if "adapt" in settings else ttrl.evaluate)(**common | settings, output=name)
 for name, source, note, value in [
-    ("train-stepping", "train", "checkpoint", "checkpoint-6"), ("train-scoring", "train", "scored", 6), ("eval-scoring", "eval", "scored", 4)
+    ("train-stepping", "train", "checkpoint", "checkpoint-6"),
+    ("train-scoring", "train", "scored", 6),
+    ("eval-scoring", "eval", "scored", 4),
 ]:
     def stopping(run, **notes):
         if notes.get(note) == value:

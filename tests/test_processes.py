@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 import ttrl
 
 
-@pytest.mark.parametrize("way", [{"rollouts": "arch"}, {"ask": "names", "consult": "auto", "epochs": 2}])
+@pytest.mark.parametrize(
+    "way", [{"rollouts": "arch"}, {"ask": "names", "consult": "auto", "epochs": 2, "revote": True}]
+)
 def test_two_processes_train_as_one_with_twice_the_batch(quick, way):
     settings = quick | {"adapt": 7, "limit": 9, "epochs": 1, "lora_dropout": 0.0, "check_every": 2} | way
     ttrl.train(**settings, n=4, grpo={"per_device_train_batch_size": 8}, output="one")

@@ -76,7 +76,9 @@ def test_a_killed_and_interrupted_training_run_ends_as_an_unbroken_one(training)
     assert [key for key in keys if key.encode() not in logged] == []
 
 
-@pytest.mark.parametrize("way", [{}, {"ask": "names", "consult": "auto"}, {"consult": "auto", "gradient": "sampled"}])
+@pytest.mark.parametrize(
+    "way", [{}, {"ask": "names", "consult": "auto", "revote": True}, {"consult": "auto", "gradient": "sampled"}]
+)
 def test_a_failure_at_any_write_of_the_state_loses_nothing(training, monkeypatch, way):
     """Stops just before each commit in turn, when files have been written that the state does not know of."""
     settings = training | {"adapt": 3, "limit": 4, "epochs": 2} | way

@@ -44,13 +44,16 @@ def test_the_cards_snippet_gives_the_adapters_answers(small, checkpoint, tmp_pat
     images = {row["id"]: row["images"][0] for row in read_lines("run/questions.jsonl")}
     after = [row for row in read_lines("run/rollouts.jsonl") if row["phase"] == "after"]
     plain.main("export", "run", "--output", "merged")
+    scores = []
+
+    def watched_max(names, key):  # a tiny model likes one name, so the likelihoods are compared too
+        scores.append(list(map(key, names)))
+        return max(names, key=key)
+
     for folder in ("run/adapter", "merged"):
         answer = snippet_of(folder, monkeypatch)
-        # A tiny model likes one name, so the likelihoods are compared too.
-        scores = []
-        answer.__wrapped__.__globals__["max"] = lambda names, key: (
-            scores.append(list(map(key, names))) or max(names, key=key)
-        )  # noqa: B023
+        answer.__wrapped__.__globals__["max"] = watched_max
+        scores.clear()
         assert [answer(images[row["question_id"]]) for row in after] == [
             NAMES["ABCD".index(row["answer"])] for row in after
         ]

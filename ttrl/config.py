@@ -135,7 +135,7 @@ class TrainConfig(RunConfig):
     epochs: int | None = None
     gradient: Literal["auto", "exact", "sampled"] = "auto"
     learning_rate: float | None = None
-    revote: bool = True
+    revote: bool = False
     reward: str = "majority"
     votes: int | None = None
     min_agreement: float = 0.5

@@ -17,9 +17,9 @@ _USUAL_ROWS = 8
 class PackedWeights:
     def __init__(self, *parts: torch.nn.Module) -> None:
         self._parts = parts
-        self._packed: dict[torch.nn.Module, Tensor] | None = None
+        self._packed: dict[torch.nn.Linear, Tensor] | None = None
 
-    def _pack(self) -> dict[torch.nn.Module, Tensor]:
+    def _pack(self) -> dict[torch.nn.Linear, Tensor]:
         layers = [
             layer
             for part in self._parts
@@ -37,7 +37,7 @@ class PackedWeights:
         if self._packed is None:
             self._packed = self._pack()
         for layer, weight in self._packed.items():
-            layer.forward = partial(_product, weight, layer.bias)
+            vars(layer)["forward"] = partial(_product, weight, layer.bias)
         try:
             yield
         finally:

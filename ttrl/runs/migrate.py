@@ -28,7 +28,7 @@ def settings_from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
     if "reward" in settings:
         grpo = dict(settings.get("grpo") or {})
         added |= {"gradient": "sampled", "learning_rate": grpo.pop("learning_rate", 1e-5), "grpo": grpo}
-        added |= {"split_seed": settings.get("seed", 0), "score_on": None, "revote": True}
+        added |= {"split_seed": settings.get("seed", 0), "score_on": None, "revote": False}
     if settings.get("data") == "demo" and not settings.get("limit"):
         added["limit"] = 60
     if not settings.get("max_pixels") and _is_internvl(settings.get("model", "")):

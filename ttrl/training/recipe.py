@@ -49,7 +49,7 @@ class Recipe:
     size: int = 6  # of a group
     epochs: int = 3
     exact: bool = False  # take GRPO's expected gradient, in place of sampling it
-    revote: bool = True  # hold the wide vote anew in each epoch
+    revote: bool = False  # hold the wide vote anew in each epoch
     balance: bool = False
     preflight: bool = True
     guard: bool = True
