@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 from conftest import read_lines, write_questions
 
 import ttrl
+from ttrl.commands import cli
 
 RELEASE = "c407a32"
 TRAINING = {"adapt": 4, "limit": 8, "epochs": 2, "check_every": 2, "batch_size": 2, "seed": 3, "threads": 1}
@@ -55,7 +58,9 @@ def written(checkpoint):
     with filelock.FileLock(f"{root}.lock"):
         if not root.exists():
             archive = subprocess.run(
-                ["git", "archive", RELEASE, "ttrl"], cwd=Path(__file__).parents[1], capture_output=True
+                ["git", "archive", RELEASE, "ttrl", "docs", "README.md"],
+                cwd=Path(__file__).parents[1],
+                capture_output=True,
             )
             if archive.returncode:
                 pytest.skip("needs the project's git history")
@@ -139,3 +144,29 @@ def test_finished_runs_open_rescore_compare_and_ship(old, capsys):
     plain.main("export", "train", "--output", "merged")
     plain.main("train", "--output", "train", "--resume")
     assert Path("merged/model.safetensors").exists() and Path("train/predictions.csv").exists()
+
+
+def test_the_commands_of_that_releases_manual_still_run(written):
+    """On a tiny model and a few questions, in place of the models and benchmarks that they name."""
+    root, common = written
+    shutil.copytree(root / "data", ".", dirs_exist_ok=True)
+    Path("photos").mkdir()
+    for photo in Path().glob("*.png"):
+        shutil.copy(photo, "photos")
+    Path("questions.csv").write_text("question,answer\nWhat is 1 + 1?,2\n")
+    pages = [
+        root / "README.md",
+        *(root / f"docs/{name}.md" for name in ("data", "training", "evaluation", "extending", "scaling")),
+    ]
+    manual = "\n".join(page.read_text() for page in pages)
+    Path("mine.py").write_text(re.search(r"# mine.py\n(.*?)```", manual, re.DOTALL)[1])
+    small = {name: common[name] for name in ("model", "max_new_tokens", "max_pixels", "wandb")} | {"limit": 3}
+    lines = [line for line in re.findall(r"^ttrl (.*)", manual, re.MULTILINE) if line.split()[0] in cli.COMMANDS]
+    for words in (shlex.split(line, comments=True) for line in lines if "vllm" not in line):
+        if words[0] == "train" and "--output" in words and "--resume" not in words:
+            shutil.rmtree(words[words.index("--output") + 1], ignore_errors=True)
+        more = small | ({"data": "questions.jsonl"} if "--config" in words else {})
+        plain.main(*words, *plain.flags(more) * (words[0] in ("train", "eval")))
+    assert len(lines) == 16 and Path("runs/arch-rescored/summary.json").exists()
+    summary = ttrl.train(**small, data="questions.jsonl", rollouts="arch", grpo={"learning_rate": 2e-5})
+    assert summary["training"]["updates"]

@@ -47,7 +47,8 @@ def test_two_processes_score_each_question_once_and_alike(quick):
         "def read(*reply):\n    pathlib.Path('rank-' + os.environ['RANK']).touch()\n    return extract_answer(*reply)\n"
     )
     launcher = Path(__file__).parents[1] / "launch/eval.py"
-    plain.run_command(launcher, *plain.flags(settings), "--reader", "ranks.py:read", "--output", "two", processes=2)
+    words = launcher, *plain.flags(settings), "--n", "9", "--reader", "ranks.py:read", "--output", "two"
+    plain.run_command(Path("--"), *words, processes=2)  # after this mark, torchrun leaves --n alone
     assert {path.name for path in Path().glob("rank-*")} == {"rank-0", "rank-1"}
     one, two = ([(r["question_id"], r["text"]) for r in read_lines(f"{run}/rollouts.jsonl")] for run in ("one", "two"))
     assert one == two and len(read_lines("two/predictions.jsonl")) == 7
