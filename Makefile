@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test lint
 
 run: .venv/.installed
-	$(BIN)/accelerate launch launch/ttrv.py --rollouts arch $(ARGS)
+	$(BIN)/accelerate launch launch/ttrv.py --adapt 40 --epochs 2 $(ARGS)
 
 test: .venv/.installed
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)

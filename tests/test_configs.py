@@ -197,8 +197,8 @@ def test_settings_that_cannot_work_are_refused_early(quick, capsys, words, messa
 
 
 def test_a_setting_left_blank_is_an_error_unless_it_is_optional():
-    Path("a.yaml").write_text("limit:\nepochs:\n")
-    with pytest.raises(UserError, match="epochs needs a value"):
+    Path("a.yaml").write_text("limit:\nseed:\n")
+    with pytest.raises(UserError, match="seed needs a value"):
         parse("--config", "a.yaml")
 
 
@@ -212,4 +212,4 @@ def test_the_docs_name_only_flags_that_exist():
             for line in page.read_text().splitlines()
             if not re.search(r"benchmarks/|vllm serve|torchrun|--config_file|--machine_rank", line)
         )
-        assert set(re.findall(r"(?<![\w-])--([a-z_]+)", "\n".join(lines))) <= known, page
+        assert set(re.findall(r"(?<![\w-])--([a-z_]+)(?![\w-])", "\n".join(lines))) <= known, page

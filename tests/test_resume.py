@@ -120,6 +120,7 @@ def test_the_guard_falls_back_past_a_doubtful_check_also_after_a_resume(training
     probes(0.6)
     outcome = ttrl.train(**training, output="run", resume=True)["training"]
     assert (outcome["steps"], outcome["kept_step"]) == (6, 2)
+    probes(0, 0)
     ttrl.train(**training, guard=False, grpo={"max_steps": 2}, output="cut")
     assert plain.adapter_bytes("run") == plain.adapter_bytes("cut")
 

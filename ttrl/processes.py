@@ -25,6 +25,13 @@ def world() -> Any:
     return PartialState(cpu=on_cpu, timeout=PATIENCE)
 
 
+def part() -> None:
+    """A process that exits while its group is open can abort in the group's threads, after the work is done."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world().wait_for_everyone()
+        world().destroy_process_group()
+
+
 def _attempt(work: Callable[[], Result]) -> Result | UserError:
     """An error that a user can mend must reach every process, or the others would wait for this one."""
     try:

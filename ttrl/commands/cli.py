@@ -149,6 +149,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _set_up_output()
     try:
         COMMANDS[command](rest)
+        if processes := sys.modules.get("ttrl.processes"):
+            processes.part()
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # `ttrl data | head`
