@@ -70,9 +70,12 @@ def stubborn(checkpoint, tmp_path_factory):
     asked = [Options(model.prompter.prompt(shown.chat), shown.replies, 2) for shown in menus]
     target = (torch.tensor([2.5, 0, 0]) + torch.cat([1.5 * torch.eye(3), torch.zeros(3, 3)])).softmax(1)
     optimiser = torch.optim.Adam(model.decoder.layers.requires_grad_().parameters(), 2e-3)
-    for _ in range(120):
+    for _ in range(600):
+        logprobs = torch.stack(option_logprobs(model.decoder, asked)).log_softmax(1)
+        if (logprobs - target.log()).abs().max() < 0.1:
+            break
         optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(torch.stack(option_logprobs(model.decoder, asked)), target).backward()
+        (-target * logprobs).sum(1).mean().backward()
         optimiser.step()
     model.module.save_pretrained(folder)
     model.prompter.processor.save_pretrained(folder)

@@ -20,7 +20,7 @@ from ttrl.rollouts.paths import parse_paths
 from ttrl.rollouts.types import Request
 from ttrl.rollouts.wording import Wording
 
-ASK = {"question": "What colour?", "choices": COLOURS, "max_pixels": 1024, "wandb": "off"}
+ASK = {"question": "What colour?", "choices": COLOURS, "max_pixels": 1024, "wandb": "off", "dtype": "float32"}
 BRIEF = {"epochs": 1, "preflight": False, "guard": False, "learning_rate": 1e-2}
 
 

@@ -143,11 +143,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         asked = command in ("-h", "--help")
         print(USAGE, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    if command in _SETTINGS and {"-h", "--help"} & set(rest):
-        print(help_text(command, _SETTINGS[command]))
-        sys.exit(0)
     _set_up_output()
     try:
+        if command in _SETTINGS and {"-h", "--help"} & set(rest):
+            print(help_text(command, _SETTINGS[command]), flush=True)
+            sys.exit(0)
         COMMANDS[command](rest)
         if processes := sys.modules.get("ttrl.processes"):
             processes.part()
