@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -192,3 +194,17 @@ def stopping_at(monkeypatch, raises=KeyboardInterrupt, **progress):
     with monkeypatch.context() as patch, pytest.raises(raises):
         patch.setattr(RunFolder, "commit", interrupted)
         yield
+
+
+def summary_of(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def with_and_without_gold(rows):
+    versions = {
+        "kept": rows,
+        "deleted": [{name: value for name, value in row.items() if name != "answer"} for row in rows],
+        "scrambled": [row | {"answer": random.Random(row["id"]).choice("ABCD")} for row in rows],
+    }
+    assert versions["scrambled"] != rows
+    return versions

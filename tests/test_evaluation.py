@@ -9,13 +9,10 @@ from statistics import fmean
 import plain
 import pytest
 from conftest import read_lines, write_lines
+from plain import summary_of
 
 import ttrl
 from ttrl.commands import engines
-
-
-def summary_of(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 def test_the_figures_follow_from_the_stored_rollouts(quick):

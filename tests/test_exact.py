@@ -1,6 +1,5 @@
 """GRPO's expected gradient, and training by it."""
 
-import random
 from pathlib import Path
 
 import numpy
@@ -106,11 +105,7 @@ def test_the_guard_raises_no_alarm_where_one_class_is_most_of_the_folder(small, 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_deleting_or_scrambling_gold_changes_nothing(small, checkpoint, tmp_path, family):
     rows = read_lines(write_questions(tmp_path / "data", 4, images=family != "text"))
-    versions = {
-        "kept": rows,
-        "deleted": [{name: value for name, value in row.items() if name != "answer"} for row in rows],
-        "scrambled": [row | {"answer": random.Random(row["id"]).choice("ABCD")} for row in rows],
-    }
+    versions = plain.with_and_without_gold(rows)
     ask = "letters" if tiny.FAMILIES.index(family) % 2 else "names"
     for name, version in versions.items():
         settings = {"model": checkpoint(family), "data": write_lines(tmp_path / f"data/{name}.jsonl", version)}

@@ -13,6 +13,7 @@ import filelock
 import plain
 import pytest
 from conftest import read_lines, write_questions
+from plain import summary_of
 
 import ttrl
 from ttrl.commands import cli
@@ -79,10 +80,6 @@ def old(written):
         shutil.copytree(state.parent, state.parent.name)
         assert json.loads(state.read_text())["format"] == 1
     return written[1]
-
-
-def summary_of(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 def replies(run):

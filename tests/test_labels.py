@@ -1,7 +1,6 @@
 """The sheet of labels, and what a few checked answers can show."""
 
 import csv
-import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 from conftest import read_lines, save_noise
 from hypothesis import given
 from hypothesis import strategies as st
+from plain import summary_of
 
 import ttrl
 from ttrl.report import answers, sheet
@@ -28,10 +28,6 @@ def rows_of(path):
 def write_answers(rows, header=("id", "answer", "drawn")):
     Path("answers.csv").write_bytes(sheet.write_csv([header, *rows]))
     return "answers.csv"
-
-
-def summary_of(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 @pytest.fixture

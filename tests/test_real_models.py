@@ -1,6 +1,5 @@
 """Small real checkpoints, from the command line and from an installed wheel."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,16 +8,13 @@ from pathlib import Path
 import plain
 import pytest
 from conftest import read_lines, write_lines
+from plain import summary_of
 
 from ttrl.data.load import load_questions
 from ttrl.data.settings import DataConfig
 
 pytestmark = pytest.mark.real_model
 ROOT = Path(__file__).parents[1]
-
-
-def summary_of(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 def test_the_wheel_trains_on_a_folder_of_unlabelled_photos():

@@ -1,7 +1,6 @@
 """`ttrl.train` from end to end, on tiny models."""
 
 import json
-import random
 from collections import Counter
 from pathlib import Path
 
@@ -30,12 +29,7 @@ def rollouts(run, phase):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gold_answers_never_reach_the_adapter(quick, checkpoint, tmp_path, family):
     rows = read_lines(write_questions(tmp_path / "data", 5, images=family != "text"))
-    versions = {
-        "kept": rows,
-        "deleted": [{name: value for name, value in row.items() if name != "answer"} for row in rows],
-        "scrambled": [row | {"answer": random.Random(row["id"]).choice("ABCD")} for row in rows],
-    }
-    assert versions["scrambled"] != rows
+    versions = plain.with_and_without_gold(rows)
     for name, version in versions.items():
         data = write_lines(tmp_path / "data" / f"{name}.jsonl", version)
         settings = {"model": checkpoint(family), "data": data, "rollouts": "arch", "paths": "2:4,3:5", "adapt": 3}

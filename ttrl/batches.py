@@ -16,6 +16,11 @@ class Batches:
     size: int  # for each process
     lost: dict[str, str]  # the engines add to it
 
+    def lost_anywhere(self) -> dict[str, str]:
+        """Every process must call it, and then knows of the others' lost questions."""
+        self.lost.update(gather(list(self.lost.items())))
+        return dict(self.lost)
+
     def run(
         self, title: str, counter: str, questions: Sequence[Question], work: Callable[[Sequence[Question]], Rows]
     ) -> None:
@@ -29,6 +34,5 @@ class Batches:
                 results = spread(lambda share: [work(share)], batch)
                 for name in results[0]:
                     self.journal.append(name, (row for result in results for row in result[name]))
-                self.lost.update(gather(list(self.lost.items())))
-                self.journal.commit(**{counter: start + len(batch)}, lost=dict(self.lost))
+                self.journal.commit(**{counter: start + len(batch)}, lost=self.lost_anywhere())
                 advance(len(batch))

@@ -51,14 +51,14 @@ def run_evaluation(
         return fit_evaluation(config, start.stated, data, for_labels)
 
     with open_session(start, command, memory or InMemory(), fit, needs_folder=needs_folder) as session:
-        if not session.journal.progress.sampled:
-            with contextlib.ExitStack() as stack:
-                predictions = _predict(session.engines(stack), session, for_labels)
-            if not needs_folder:
-                return predictions, {}
-            mark_sampled(session.journal, session.data.questions)
-        summary = finish(session.journal)
-        return predictions_of(read_records(session.journal.path)) if for_labels else [], summary
+        if session.journal.progress.sampled:
+            return predictions_of(read_records(session.journal.path)) if for_labels else [], finish(session.journal)
+        with contextlib.ExitStack() as stack:
+            predictions = _predict(session.engines(stack), session, for_labels)
+        if not needs_folder:
+            return predictions, {}
+        mark_sampled(session.journal, session.data.questions)
+        return predictions, finish(session.journal)
 
 
 def _predict(engines: Engines, session: Session[EvalConfig], for_labels: bool) -> list[Prediction]:

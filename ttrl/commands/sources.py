@@ -34,6 +34,7 @@ class Start(Generic[Run]):
 
 def start_from(given: Given[Run], command: str) -> Start[Run]:
     values = given.values
+    stated = Given(given.kind, {name: value for name, value in values.items() if value is not None})
     if values.get("resume"):
         if not values.get("output"):
             raise UserError("--resume needs --output, the folder of the run.")
@@ -45,12 +46,10 @@ def start_from(given: Given[Run], command: str) -> Start[Run]:
             raise UserError(f"Cannot resume {path}: it was a `ttrl {stored.command}` run.")
         trust.require_again(stored.settings, values, path)
         settings = from_mapping(given.kind, stored.settings).values
-        stated = Given(given.kind, {name: value for name, value in values.items() if value is not None})
         return Start(_anchored(stated.over(settings)), {*stored.given, *stated.values}, {})
     brought = brought_by(find_adapter(values["adapter"])) if values.get("adapter") else {}
     if values.get("adapter") and "data" not in values and brought.get("data") != "demo":
         raise UserError("Say what to run the adapter on: --data, with a file or a folder; or --data demo, for shapes.")
-    stated = Given(given.kind, {name: value for name, value in values.items() if value is not None})
     config = stated.over(from_mapping(given.kind, {n: brought[n] for n in OF_THE_MODEL if brought.get(n)}).values)
     task = {name: brought[name] for name in OF_THE_TASK if brought.get(name) and name not in stated.values}
     return Start(_anchored(config), set(stated.values), from_mapping(given.kind, task).values)

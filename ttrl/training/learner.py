@@ -15,7 +15,7 @@ from ttrl.errors import NotFinite
 from ttrl.journal import ROLLOUTS, Outcome, Shares
 from ttrl.models.adapter_folder import read_adapter_config
 from ttrl.models.load import LoadedModel
-from ttrl.processes import gather, world
+from ttrl.processes import world
 from ttrl.rewards.evidence import Consultation
 from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.functions import traits_of
@@ -68,8 +68,10 @@ def learn(
             survey.first(policies.initial)
 
     def progress() -> dict[str, Any]:
-        batches.lost.update(gather(list(batches.lost.items())))
-        changes = {"favourites": copy.deepcopy(favourites.state) if favourites else None, "lost": dict(batches.lost)}
+        changes = {
+            "favourites": copy.deepcopy(favourites.state) if favourites else None,
+            "lost": batches.lost_anywhere(),
+        }
         return changes | ({"votes": dict(survey.votes), "vote_epoch": survey.epoch} if is_wide else {})
 
     frozen = policies.initial if traits.frozen else None

@@ -1,6 +1,6 @@
 """The wide vote on the training questions. It is given no other question, so it cannot see a held-out photo."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ttrl.batches import Batches, Rows
@@ -41,7 +41,7 @@ class Survey:
         if journal.progress.votes is None:
             work = partial(self._gather, Witness(policy, self._consultation), 0)
             self._batches.run("Voting", "surveyed", self._questions, work)
-            self._settle(from_main(lambda: self._conclude(list(journal.read(EVIDENCE)))))
+            self._settle(from_main(lambda: self._conclude(journal.read(EVIDENCE))))
             journal.commit(votes=dict(self.votes), favourites=self._favourites.state if self._favourites else None)
 
     def again(self, policy: Policy, epoch: int) -> None:
@@ -58,7 +58,7 @@ class Survey:
         found = witness.poll(questions, [self._pool.variants(question, epoch) for question in questions])[1]
         return {EVIDENCE: evidence_rows(SURVEY, questions, found)}
 
-    def _conclude(self, rows: Sequence[Row]) -> dict[str, Shares]:
+    def _conclude(self, rows: Iterable[Row]) -> dict[str, Shares]:
         return conclude(self._questions, {row["question_id"]: Evidence.from_row(row) for row in rows})
 
     def _settle(self, votes: dict[str, Shares]) -> None:
