@@ -1,5 +1,6 @@
 """The transformers engine against stock models, on a tiny model of every family."""
 
+import contextlib
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from ttrl.errors import UserError
-from ttrl.models import packed
+from ttrl.models import adapters, packed, shared
 from ttrl.models.prompts import Chat
 from ttrl.rollouts import decode, prefill
 from ttrl.rollouts.local import TransformersEngine
@@ -154,10 +155,41 @@ def test_beam_search_returns_distinct_beams_best_first(model, tmp_path):
 def test_packed_weights_give_the_stock_logits_on_long_replies(model, tmp_path, monkeypatch):
     products, product = [], packed._product
     monkeypatch.setattr(packed, "_product", lambda *given: products.append(1) or product(*given))
-    rollouts = sample(model, tmp_path, [Variant(sampling=HOT)] * 2, tokens=14)
-    assert products or not torch.backends.mkl.is_available()
+    rollouts = sample(model, tmp_path, [Variant(sampling=HOT)] * 2, tokens=22)
+    is_stock = model.prompter.family.name in ("Qwen3.5", "Gemma 3")
+    assert bool(products) == (torch.backends.mkl.is_available() and not is_stock)
     for rollout in rollouts[::3]:
         assert_matches(rollout, plain.uncached_logits(model, rollout.request.chat, LayerPath(1, 1), rollout.token_ids))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2.5-vl", "qwen3-vl"])
+def test_lean_steps_equal_stock_ones_as_rows_leave_and_the_adapter_changes(checkpoint, tmp_path, monkeypatch, family):
+    model = plain.load(checkpoint(family))
+    adapters.add_adapter(model, 4, 8, 0.0, 0)
+    monkeypatch.setattr(shared, "BLOCK", 8)
+    paths = [STANDARD, STANDARD, LayerPath(1, 2, 2), LayerPath(3, 5, 2), LayerPath(2, 3, 2, reuse="every-step")]
+    pools = sample(model, tmp_path, [Variant(path, at % 3, HOT) for at, path in enumerate(paths * 2)], tokens=1)
+    requests = [replace(rollout.request, max_new_tokens=1 + 7 * at % 30) for at, rollout in enumerate(pools)]
+    seen = set()
+    for weights in (contextlib.nullcontext, model.module.disable_adapter, contextlib.nullcontext):
+        for name, weight in model.module.named_parameters():
+            if "lora_B" in name:
+                weight.data.normal_(0, 0.05)
+        lean = TransformersEngine(model, weights).generate(requests)
+        with model.decoder.layers[0].register_forward_pre_hook(lambda *_: None):  # a hook gets the stock calls
+            stock = TransformersEngine(model, weights).generate(requests)
+        assert [reply.token_ids for reply in lean] == [reply.token_ids for reply in stock]
+        assert [reply.logprob for reply in lean] == pytest.approx([reply.logprob for reply in stock], abs=1e-4)
+        seen.add(tuple(reply.token_ids for reply in lean))
+    assert len(seen) == 3
+
+
+def test_a_pool_keeps_its_prompts_keys_once(smol, tmp_path, monkeypatch):
+    kept, attend = set(), shared.SharedKeyValues.attend
+    monkeypatch.setattr(shared.SharedKeyValues, "attend", lambda self, *rest: kept.add(self) or attend(self, *rest))
+    rollouts = sample(smol, tmp_path, [Variant(shift=at % 4, sampling=GREEDY) for at in range(8)], tokens=2)
+    assert len(kept) == len(smol.decoder.layers)
+    assert all(len(memory._prompts[0]) <= len(rollouts) // 8 for memory in kept)
 
 
 def test_the_checkpoints_sampling_settings_are_ignored(smol, tmp_path):

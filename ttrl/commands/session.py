@@ -28,7 +28,7 @@ from ttrl.models.held import Held
 from ttrl.models.load import resolve_dtype
 from ttrl.models.prompts import Prompter
 from ttrl.plugins import find_part
-from ttrl.processes import from_main, use_threads, world
+from ttrl.processes import bound_kernel_cache, from_main, use_threads, world
 from ttrl.rollouts import screen
 from ttrl.rollouts.checked import CheckedEngine, Ledger
 from ttrl.rollouts.paths import STANDARD, LayerPath, check_depth, parse_paths
@@ -112,6 +112,7 @@ def open_session(
     """`fit` derives the settings that depend on the data and the model."""
     config, held = start.config, memory.model
     use_threads(config.threads)
+    bound_kernel_cache()
     transformers.logging.disable_progress_bar()
     default = f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     path = Path(config.output).expanduser() if config.output else from_main(lambda: new_folder(default))

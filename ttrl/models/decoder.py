@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,8 +16,9 @@ from ttrl.models.encoder import ImageEncoder
 from ttrl.models.families import Family, unknown_layout
 from ttrl.models.memory import KeyValues, Memory, Recurrence, join
 from ttrl.models.pack import Pack, Run, image_end
-from ttrl.models.packed import PackedWeights
+from ttrl.models.packed import PackedWeights, Product
 from ttrl.models.prompts import Prompt
+from ttrl.models.shared import additive
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
@@ -78,7 +79,7 @@ class Decoder:
             masks[SLIDING] = self._additive(visible & (depths[:, :, None] - depths[:, None, :] < self._window))
         encodings = [self.encoder(image) for leader in pack.leaders for image in leader.images]
         deepstack = [torch.cat(level) for level in zip(*(encoding.deepstack for encoding in encodings), strict=True)]
-        return Frame(pack, Attention(masks, self._rotations(positions.to(self.device))), positions, is_image, deepstack)
+        return Frame(pack, Attention(masks, self.rotations(positions.to(self.device))), positions, is_image, deepstack)
 
     def _positions(self, pack: Pack) -> Tensor:
         if not self.family.grid_positions:
@@ -95,7 +96,7 @@ class Decoder:
                 positions[:, lane, end:] += int(offset)
         return positions
 
-    def _rotations(self, positions: Tensor) -> dict[str, Any]:
+    def rotations(self, positions: Tensor) -> dict[str, Any]:
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         positions = positions.expand(3, -1, -1) if self.family.grid_positions else positions[0]
         if self._rotary_by_kind:
@@ -103,8 +104,7 @@ class Decoder:
         return dict.fromkeys(self.kinds, self._rotary(like, positions))
 
     def _additive(self, visible: Tensor) -> Tensor:
-        mask = torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, torch.finfo(self.dtype).min)
-        return mask[:, None]
+        return additive(visible, self.dtype)[:, None]
 
     def embed(self, frame: Frame) -> Tensor:
         hidden = self.embed_tokens(frame.pack.ids.to(self.device).masked_fill(frame.is_image, 0))
@@ -123,7 +123,7 @@ class Decoder:
         masks = {FULL: None if padding is None else self._additive(visible)}
         if SLIDING in self.kinds:
             masks[SLIDING] = self._additive(visible & (at >= length - self._window))
-        return Attention(masks, self._rotations(positions[None, :, None]))
+        return Attention(masks, self.rotations(positions[None, :, None]))
 
     def call_layer(self, index: int, hidden: Tensor, attention: Attention, memory: Memory | None) -> Tensor:
         kind = self.kinds[index]
@@ -173,11 +173,7 @@ class Decoder:
                 states[run] = Recurrence(*(tensor[row : row + 1] for tensor in memory.tensors))
         return flat.index_copy(0, torch.cat(slots), torch.cat(outputs)).view_as(hidden), states
 
-    def left_padded_slots(self, pack: Pack, prompts: Sequence[Prompt], width: int) -> Tensor:
-        rows = [torch.nn.functional.pad(pack.slots(prompt), (width - len(prompt.ids), 0)) for prompt in prompts]
-        return torch.stack(rows).to(self.device)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(self._norm(hidden)).float()
+    def logits(self, hidden: Tensor, head: Product | None = None) -> Tensor:
+        logits = (head or self.model.get_output_embeddings())(self._norm(hidden)).float()
         cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits

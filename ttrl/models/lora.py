@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 
+def is_plain_lora(layer: Any) -> bool:
+    is_linear = isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear)
+    return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
 def use_lean_lora(module: Any) -> None:
     """Multiply in the activations' precision, as autocast would. PEFT casts every input up to the fp32 weights."""
     for layer in module.modules():
-        is_linear = isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear)
-        if is_linear and not layer.lora_variant and not any(layer.lora_bias.values()):
+        if is_plain_lora(layer):
             layer.forward = partial(_forward, layer)
 
 

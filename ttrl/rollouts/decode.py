@@ -1,6 +1,5 @@
 """Continues prefilled prompts, a token at a time, as one batch that finished rows leave."""
 
-import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -8,65 +7,48 @@ from torch import Tensor
 
 from ttrl.models.decoder import Decoder
 from ttrl.models.load import LoadedModel
-from ttrl.models.memory import Memory, join, keep_rows
-from ttrl.models.prompts import Prompt
 from ttrl.rollouts.paths import LayerPath
-from ttrl.rollouts.prefill import Stream, blend, unpack
+from ttrl.rollouts.prefill import blend
+from ttrl.rollouts.steps import Branch, LeanSteps, StockSteps, steps_for
 from ttrl.rollouts.tokens import TokenPicker, measure
 from ttrl.rollouts.types import Reply, Request
 
-Branch = tuple[Stream, Sequence[Prompt]]
-
-_STEPS_BEFORE_PACKING = 8  # a run of short answers never pays for it
 GPU_STEPS_BETWEEN_CHECKS = 8  # asking which rows have ended makes the host wait for the device
 
 
 class Batch:
     """The rows still being decoded. They all make the same layer calls, those of `path`."""
 
-    def __init__(self, decoder: Decoder, branches: Sequence[Branch], path: LayerPath) -> None:
-        self._decoder, self._branches, self._path = decoder, branches, path
+    def __init__(self, decoder: Decoder, branches: Sequence[Branch], path: LayerPath, most_tokens: int) -> None:
+        self._decoder, self._branches, self._path, self._most_tokens = decoder, branches, path, most_tokens
         hidden, positions = zip(*(stream.last_tokens(prompts) for stream, prompts in branches), strict=True)
         self.logits = decoder.logits(torch.cat(hidden))
         self._positions = torch.cat(positions).to(decoder.device)
-        lengths = [len(prompt.ids) for _, prompts in branches for prompt in prompts]
-        self._length = max(lengths)
-        padding = torch.tensor([self._length - length for length in lengths], device=decoder.device)
-        self._padding = padding if min(lengths) < self._length else None
-        self.rows = torch.arange(len(lengths), device=decoder.device)
-        self._memories: list[Memory] = []
+        self.rows = torch.arange(len(self._positions), device=decoder.device)
+        self._steps: LeanSteps | StockSteps | None = None
 
     def keep(self, kept: Tensor) -> None:
         self.rows, self._positions = self.rows[kept], self._positions[kept]
-        self._padding = None if self._padding is None else self._padding[kept]
-        for memory in self._memories:
-            keep_rows(memory, kept)
+        if self._steps:
+            self._steps.keep(kept)
 
     def feed(self, tokens: Tensor) -> None:
         decoder, path = self._decoder, self._path
-        if not self._memories:  # built late: a one-token reply never needs them
-            self._unpack()
-        self._length += 1
-        attention = decoder.step_attention(self._positions, self._padding, self._length)
-        memories = iter(self._memories)
-        hidden = decoder.embed_tokens(tokens[:, None])
+        if not self._steps:  # built late: a one-token reply never needs them
+            self._steps = steps_for(decoder, self._branches, self._most_tokens)
+            if len(self.rows) < sum(len(prompts) for _, prompts in self._branches):
+                self._steps.keep(self.rows)
+        call, hidden = self._steps.begin(self._positions), decoder.embed_tokens(tokens)
         for index in range(len(decoder.layers)):
-            hidden = decoder.call_layer(index, hidden, attention, next(memories))
+            hidden = call(index, hidden)
             if path.repeats_while_decoding and index + 1 == path.last:
                 for _ in range(path.repeats - 1):
                     output = hidden
                     for again in path.window:
-                        output = decoder.call_layer(again, output, attention, next(memories))
+                        output = call(again, output)
                     hidden = blend(hidden, output, path.strength)
         self._positions = self._positions + 1
-        self.logits = decoder.logits(hidden[:, 0])
-
-    def _unpack(self) -> None:
-        parts = [unpack(self._decoder, stream, prompts, self._length) for stream, prompts in self._branches]
-        self._memories = [join(layer) for layer in zip(*parts, strict=True)]
-        if len(self.rows) < len(self._memories[0].tensors[0]):
-            for memory in self._memories:
-                keep_rows(memory, self.rows)
+        self.logits = decoder.logits(hidden, self._steps.head)
 
 
 def choose(model: LoadedModel, batch: Batch, requests: Sequence[Request]) -> list[Reply]:
@@ -93,25 +75,22 @@ def decode(model: LoadedModel, batch: Batch, requests: Sequence[Request], check_
     end_ids = torch.tensor(model.end_ids, device=device)
     any_stop = any(request.stop for request in requests)
 
-    with contextlib.ExitStack() as for_long_replies:
-        for step in range(steps):
-            picked = picker.pick(batch.logits, batch.rows, step)
-            tokens[batch.rows, step] = picked
-            measures[batch.rows, step] = measure(batch.logits, picked)
-            ended[batch.rows] |= (picked[:, None] == end_ids).any(-1) | (limits[batch.rows] <= step + 1)
-            # Short answers end within a few tokens, so look early as well as regularly.
-            if step < 3 or (step + 1) % check_every == 0 or step + 1 == steps:
-                for row in batch.rows.tolist() if any_stop else ():
-                    ended[row] |= _has_stopped(model, requests[row], tokens[row, : step + 1].tolist())
-                kept = (~ended[batch.rows]).nonzero()[:, 0]
-                if not len(kept):
-                    break
-                if len(kept) < len(picked):
-                    batch.keep(kept)
-                    picked = picked[kept]
-            if step == _STEPS_BEFORE_PACKING:
-                for_long_replies.enter_context(model.decoder.packed.in_use())
-            batch.feed(picked)
+    for step in range(steps):
+        picked = picker.pick(batch.logits, batch.rows, step)
+        tokens[batch.rows, step] = picked
+        measures[batch.rows, step] = measure(batch.logits, picked)
+        ended[batch.rows] |= (picked[:, None] == end_ids).any(-1) | (limits[batch.rows] <= step + 1)
+        # Short answers end within a few tokens, so look early as well as regularly.
+        if step < 3 or (step + 1) % check_every == 0 or step + 1 == steps:
+            for row in batch.rows.tolist() if any_stop else ():
+                ended[row] |= _has_stopped(model, requests[row], tokens[row, : step + 1].tolist())
+            kept = (~ended[batch.rows]).nonzero()[:, 0]
+            if not len(kept):
+                break
+            if len(kept) < len(picked):
+                batch.keep(kept)
+                picked = picked[kept]
+        batch.feed(picked)
     return [_reply(model, *row) for row in zip(requests, tokens.tolist(), measures.cpu(), strict=True)]
 
 

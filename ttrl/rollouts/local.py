@@ -47,7 +47,7 @@ class TransformersEngine:
         self.max_prefill_tokens = 16_384 if on_gpu else 1024
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        bytes_per_token = 2 * len(decoder.layers) * heads * head_size * decoder.dtype.itemsize
+        bytes_per_token = len(decoder.layers) * heads * head_size * (torch.float32.itemsize + decoder.dtype.itemsize)
         budget = torch.cuda.get_device_properties(decoder.device).total_memory // 4 if on_gpu else _CPU_CACHE_BYTES
         self.max_cached_tokens = budget // bytes_per_token
 
@@ -136,9 +136,9 @@ class TransformersEngine:
         replies: dict[int, Reply] = {}
         for (decoding_path, constrained, *_), rows_by_path in batches.items():
             starts = [(streams[path], [prompts[row] for row in rows]) for path, rows in rows_by_path.items()]
-            batch = Batch(self.model.decoder, starts, decoding_path)
             order = [row for rows in rows_by_path.values() for row in rows]
             asked = [requests[row] for row in order]
+            batch = Batch(self.model.decoder, starts, decoding_path, max(request.max_new_tokens for request in asked))
             made = (
                 choose(self.model, batch, asked) if constrained else decode(self.model, batch, asked, self.check_every)
             )

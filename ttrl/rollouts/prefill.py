@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ttrl.models.decoder import Decoder, Frame, PackMemory
-from ttrl.models.memory import KeyValues, Memory, Recurrence, join
 from ttrl.models.pack import Pack
 from ttrl.models.prompts import Prompt
 from ttrl.rollouts.paths import LayerPath
@@ -148,15 +147,3 @@ class Prefill:
 
 def _union(groups: Iterable[Sequence[Prompt]]) -> list[Prompt]:
     return list(dict.fromkeys(prompt for group in groups for prompt in group))
-
-
-def unpack(decoder: Decoder, stream: Stream, prompts: Sequence[Prompt], width: int) -> Iterator[Memory]:
-    """Each layer's memory with a row for every prompt, padded on the left to `width`."""
-    slots: dict[Pack, Tensor] = {}
-    for pack, memory in stream.memories:
-        if isinstance(memory, KeyValues):
-            if pack not in slots:
-                slots[pack] = decoder.left_padded_slots(pack, prompts, width)
-            yield KeyValues(*(t.transpose(1, 2).flatten(0, 1)[slots[pack]].transpose(1, 2) for t in memory.tensors))
-        else:
-            yield join([Recurrence(*memory[pack.runs_of[prompt][-1]].tensors) for prompt in prompts])
