@@ -17,6 +17,7 @@ from ttrl.data.types import Question
 from ttrl.models.prompts import plain_picture
 from ttrl.rollouts.options import menu
 from ttrl.rollouts.wording import BY_NAME
+from ttrl.training import exact, survey
 from ttrl.training.exact import expected_loss
 from ttrl.training.scoring import Options, option_logprobs
 
@@ -24,33 +25,29 @@ SHADES = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 
 
 @pytest.mark.parametrize("rewards", [[0, 0, 1, 0], [0.5, 0.3, 0.2, 0]])
-@pytest.mark.parametrize("orders", [1, 2])
-def test_it_is_the_mean_gradient_of_many_sampled_groups(rewards, orders):
+def test_it_is_the_mean_gradient_of_many_sampled_groups(rewards):
     torch.manual_seed(0)
-    logits, reference = torch.randn(orders, 4, requires_grad=True), torch.randn(orders, 4).log_softmax(1)
+    logits, reference = torch.randn(4, requires_grad=True), torch.randn(4).log_softmax(0)
     rewards, beta = torch.tensor(rewards).float(), 0.2
-    (exact,) = torch.autograd.grad(expected_loss(logits.log_softmax(1), reference, rewards, beta)[0], logits)
+    (expected,) = torch.autograd.grad(expected_loss(logits.log_softmax(0), reference, rewards, beta)[0], logits)
 
     def sampled(size, groups):
-        logprobs = logits.log_softmax(1)
-        drawn = torch.multinomial(logprobs.exp(), groups * size // orders, replacement=True)
-        now, before, earned = (
-            values.gather(1, drawn).T.reshape(groups, size)
-            for values in (logprobs, reference, rewards.expand(orders, 4))
-        )
+        logprobs = logits.log_softmax(0)
+        drawn = torch.multinomial(logprobs.exp(), groups * size, replacement=True).view(groups, size)
+        now, before, earned = logprobs[drawn], reference[drawn], rewards[drawn]
         advantages = (earned - earned.mean(1, keepdim=True)) / (earned.std(1, keepdim=True) + 1e-4)
         ratio = (now - now.detach()).exp()
         divergence = ((before - now).exp() - (before - now) - 1) * ratio  # TRL's estimate, with its bias correction
         return torch.autograd.grad((beta * divergence - advantages * ratio).mean(), logits)[0]
 
-    assert (sampled(512, 2000) - exact).norm() < 0.02 * exact.norm()
-    assert torch.cosine_similarity(sampled(6, 50_000).flatten(), exact.flatten(), dim=0) > 0.9, "small groups"
+    assert (sampled(512, 2000) - expected).norm() < 0.02 * expected.norm()
+    assert torch.cosine_similarity(sampled(6, 50_000), expected, dim=0) > 0.9, "small groups"
 
 
 def test_a_vote_that_would_never_be_drawn_still_gives_a_signal():
-    logits = torch.tensor([[9.0, 0.0, 0.0]], requires_grad=True)
-    expected_loss(logits.log_softmax(1), logits.detach().log_softmax(1), torch.tensor([0.0, 1, 0]), 0.02)[0].backward()
-    assert logits.grad[0, 1] < -0.005 < 0 < logits.grad[0, 0]
+    logits = torch.tensor([9.0, 0.0, 0.0], requires_grad=True)
+    expected_loss(logits.log_softmax(0), logits.detach().log_softmax(0), torch.tensor([0.0, 1, 0]), 0.02)[0].backward()
+    assert logits.grad[1] < -0.005 < 0 < logits.grad[0]
 
 
 def paint(path, colour, seed):
@@ -113,6 +110,17 @@ def test_deleting_or_scrambling_gold_changes_nothing(small, checkpoint, tmp_path
     assert lora_b("kept").any()
     assert plain.adapter_bytes("kept") == plain.adapter_bytes("deleted") == plain.adapter_bytes("scrambled")
     assert len({Path(name, "predictions.csv").read_bytes() for name in versions}) == 1
+
+
+@pytest.mark.parametrize("ask", ["names", "letters"])
+def test_the_votes_odds_serve_the_kl_as_fresh_ones_would(small, monkeypatch, ask):
+    settings = small | {"ask": ask, "limit": 3, "epochs": 3, "learning_rate": 1e-2, "guard": False, "grpo": {"beta": 5}}
+    with monkeypatch.context() as patch:
+        patch.setattr(exact, "use_adapter", None)  # so that nothing can be computed afresh
+        ttrl.train(**settings, output="kept")
+    monkeypatch.setattr(survey, "_starts", lambda rows: {})
+    ttrl.train(**settings, output="fresh")
+    assert (lora_b("kept") - lora_b("fresh")).norm() < 0.02 * lora_b("fresh").norm()
 
 
 def test_a_step_split_over_accumulation_gives_the_same_adapter(small):

@@ -105,6 +105,7 @@ def _recipe(config: TrainConfig, data: QuestionSet, adapt: Sequence[Question]) -
         reward,
         config.n or 0,
         exact=config.gradient == "exact",
+        consult=consulted(config),
         temperature=config.temperature or 0.0,
         seed=config.seed,
         wandb=config.wandb != "off",
@@ -134,14 +135,13 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
     logger.info(
         "Training on %d questions, by the %s gradient; %d are held out.", len(adapt), config.gradient, len(held_out)
     )
-    recipe, consult = _recipe(config, session.data, adapt), consulted(config)
+    recipe = _recipe(config, session.data, adapt)
     build_arguments(recipe, journal.path / CHECKPOINTS)  # a wrong field is refused before the model loads
-    is_wide = recipe.exact or bool(consult)
     with journal.timing("load"):
         engines = session.engines(stack)
         model = engines.weights()
         current, initial, publish = engines.for_training(model, _with_adapter(session, model))
-    ranked = is_wide and functions.traits_of(recipe.reward).answer_only
+    ranked = recipe.is_wide and functions.traits_of(recipe.reward).answer_only
     policies = Policies(session.policy(current, ranked), session.policy(initial, ranked), publish)
     pool = session.pool(policies.initial, config.votes or recipe.size, adapt)
 
@@ -149,7 +149,7 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         adapters.restore_adapter(model, find_adapter(str(journal.path / ADAPTER)))
         publish()
     else:
-        outcome = learn(model, policies, adapt, pool, consult, recipe, session.batches)
+        outcome = learn(model, policies, adapt, pool, recipe, session.batches)
         from_main(lambda: adapters.save_adapter(model, journal.path / ADAPTER))
         journal.secure(journal.path / ADAPTER)
         journal.commit(
@@ -157,6 +157,6 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         )
     in_order = list({question.id: question for question in (*adapt, *held_out, *questions)}.values())
     voting = {question.id for question in held_out or adapt} if config.base_vote else set()
-    consultation = Consultation(consult, policies.current.wording, questions) if is_wide else None
+    consultation = Consultation(recipe.consult, policies.current.wording, questions) if recipe.is_wide else None
     before_and_after(policies.initial, policies.current, in_order, voting, pool, consultation, session.batches)
     mark_sampled(journal, questions)

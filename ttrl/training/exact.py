@@ -1,8 +1,7 @@
 """GRPO's expected gradient. With a closed set of answers one pass gives the whole policy, so nothing is sampled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -10,44 +9,39 @@ from torch import Tensor
 from trl.trainer.utils import use_adapter
 
 from ttrl.data.images import UnreadableImage
-from ttrl.journal import Shares
 from ttrl.processes import everywhere, gather
 from ttrl.rewards.functions import Reward
-from ttrl.rollouts.policy import Policy, unrotate
-from ttrl.rollouts.pools import Pool
+from ttrl.rollouts.policy import Odds, Policy, unrotate
 from ttrl.rollouts.types import Entry
 from ttrl.training.groups import Visit, ballots
 from ttrl.training.scoring import Options, option_logprobs
+from ttrl.training.survey import Survey
 from ttrl.training.trainer import LabelFreeTrainer
 
 _EPSILON = 1e-4  # TRL's, beside a group's standard deviation
 
 
 def expected_loss(logprobs: Tensor, reference: Tensor, rewards: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss whose gradient is GRPO's on an endless group; and its mean reward and KL.
-
-    `logprobs` and `reference` are [orders, options], and a group draws from each order equally.
-    """
+    """The loss whose gradient is GRPO's on an endless group; and its mean reward and KL. Each input is by option."""
     chances = logprobs.exp()
-    mean = (chances * rewards).sum(1).mean()
-    deviation = (chances * (rewards - mean) ** 2).sum(1).mean().sqrt().detach()
-    divergence = (chances * (logprobs - reference)).sum(1).mean()
-    advantage = (chances * (rewards - mean.detach())).sum(1).mean() / (deviation + _EPSILON)
+    mean = (chances * rewards).sum()
+    deviation = (chances * (rewards - mean) ** 2).sum().sqrt().detach()
+    divergence = (chances * (logprobs - reference)).sum()
+    advantage = (chances * (rewards - mean.detach())).sum() / (deviation + _EPSILON)
     return beta * divergence - advantage, mean.detach(), divergence.detach()
 
 
 @dataclass(frozen=True)
 class Lesson:
-    orders: Sequence[Options]
+    asked: Options
+    start: Odds | None  # the starting model's, if the vote asked it in this very way
     rewards: Sequence[float]  # by option
     entries: Sequence[Entry]  # the vote, for the record
 
 
 class ExactTrainer(LabelFreeTrainer):
-    def __init__(
-        self, policy: Policy, pool: Pool, reward: Reward, votes: Mapping[str, Shares], *args: Any, **kwargs: Any
-    ) -> None:
-        self._policy, self._pool, self._reward, self._votes = policy, pool, reward, votes
+    def __init__(self, policy: Policy, survey: Survey, reward: Reward, *args: Any, **kwargs: Any) -> None:
+        self._policy, self._survey, self._reward = policy, survey, reward
         super().__init__(*args, **kwargs)
 
     def _prepare_inputs(self, rows: Any) -> dict[str, Any]:
@@ -62,8 +56,8 @@ class ExactTrainer(LabelFreeTrainer):
         return {"lessons": [lesson for lesson in self._lessons[parts - 1 - self._step % parts :: parts] if lesson]}
 
     def _lesson(self, visit: Visit) -> Lesson | None:
-        question, policy = visit.question, self._policy
-        if question.id not in self._votes or question.id in policy.engine.lost:
+        question, policy, survey = visit.question, self._policy, self._survey
+        if question.id not in survey.votes or question.id in policy.engine.lost:
             return None
         try:
             for image in question.images:
@@ -72,12 +66,14 @@ class ExactTrainer(LabelFreeTrainer):
             policy.engine.lost[question.id] = str(error)
             return None
         answers = [unrotate(question, letter, 0) for letter in question.letters]
-        entries = ballots(policy, visit, self._votes[question.id], list(dict.fromkeys(answers)))
+        entries = ballots(policy, visit, survey.votes[question.id], list(dict.fromkeys(answers)))
         rewards = dict(zip(dict.fromkeys(answers), self._reward(question, entries), strict=True))
-        variants = [] if policy.wording.by_name(question) else self._pool.variants(question, visit.epoch)
-        menus = [policy.menu(question, shift) for shift in sorted({variant.shift for variant in variants}) or [0]]
+        # One order a visit: each more would cost as much as half a step, and the next question brings another.
+        shift = 0 if policy.wording.by_name(question) else survey.pool.variants(question, visit.epoch)[0].shift
+        menu = policy.menu(question, shift)
         return Lesson(
-            [Options(self._loaded.prompter.prompt(menu.chat, question.id), menu.replies, menu.ways) for menu in menus],
+            Options(self._loaded.prompter.prompt(menu.chat, question.id), menu.replies, menu.ways),
+            survey.start.get((question.id, shift)),
             [rewards[answer] for answer in answers],
             [replace(entry, reward=rewards[entry.answer or ""]) for entry in entries if entry.weight],
         )
@@ -88,26 +84,27 @@ class ExactTrainer(LabelFreeTrainer):
             return torch.zeros((), device=self.accelerator.device, requires_grad=True)
         if not lessons:  # the other processes still need this one's gradients
             return model(compute=lambda: 0 * sum(p.sum() for p in model.parameters() if p.requires_grad))
-        decoder, module = self._loaded.decoder, self._loaded.module
-        orders = [order for lesson in lessons for order in lesson.orders]
-
-        def starting(missing: list[Options]) -> list[Tensor]:
-            with use_adapter(module, adapter_name="ref" if "ref" in module.peft_config else None):
-                return option_logprobs(decoder, missing)
-
-        references = self._reference_values(orders, lambda order: order.key, starting) if self.beta else None
-        likelihoods = model(compute=lambda: option_logprobs(decoder, orders, self._checkpointing))
-        policies, starts = iter(likelihoods), iter(references or [value.detach() for value in likelihoods])
+        asked = [lesson.asked for lesson in lessons]
+        starts = self._starts(lessons) if self.beta else None
+        likelihoods = model(compute=lambda: option_logprobs(self._loaded.decoder, asked, self._checkpointing))
         losses = []
-        for lesson in lessons:
-            now, before = (
-                (torch.stack(list(islice(values, len(lesson.orders)))) / self.temperature).log_softmax(1)
-                for values in (policies, starts)
-            )
+        for lesson, values, start in zip(lessons, likelihoods, starts or likelihoods, strict=True):
+            now, before = ((odds / self.temperature).log_softmax(0) for odds in (values, start.detach()))
             rewards = torch.tensor(lesson.rewards, device=now.device)
             loss, mean, divergence = expected_loss(now, before, rewards, self.beta)
             losses.append(loss)
-            agreement = now.detach().exp()[:, rewards == rewards.max()].sum(1).mean()
+            agreement = now.detach().exp()[rewards == rewards.max()].sum()
             for name, value in {"reward": mean, "kl": divergence, "agreement": agreement, "unreadable": 0}.items():
                 self._metrics["train"][name].append(float(value))
         return torch.stack(losses).sum() / len(self._lessons)
+
+    def _starts(self, lessons: Sequence[Lesson]) -> list[Tensor]:
+        module, device = self._loaded.module, self.accelerator.device
+
+        def compute(missing: list[Options]) -> list[Tensor]:
+            with use_adapter(module, adapter_name="ref" if "ref" in module.peft_config else None):
+                return option_logprobs(self._loaded.decoder, missing)
+
+        unknown = [lesson.asked for lesson in lessons if not lesson.start]
+        computed = iter(self._reference_values(unknown, lambda asked: asked.key, compute))
+        return [torch.tensor(lesson.start, device=device) if lesson.start else next(computed) for lesson in lessons]

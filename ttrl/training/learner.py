@@ -50,7 +50,6 @@ def learn(
     policies: Policies,
     questions: Sequence[Question],
     pool: Pool,
-    consult: Sequence[str],
     recipe: Recipe,
     batches: Batches,
 ) -> Outcome:
@@ -60,10 +59,9 @@ def learn(
     visits = schedule(questions, visit_count(arguments, len(questions), recipe.epochs), recipe.seed)
     in_one_order = [q for q in questions if not (wording.by_name(q) or (pool.rotate and q.can_rotate))]
     favourites = Favourites(in_one_order, copy.deepcopy(journal.progress.favourites)) if recipe.balance else None
-    consultation = Consultation(consult, wording, questions)
+    consultation = Consultation(recipe.consult, wording, questions)
     survey = Survey(questions, pool, consultation, favourites, batches)
-    is_wide = recipe.exact or bool(consult)
-    if is_wide:
+    if recipe.is_wide:
         with journal.timing("vote"):
             survey.first(policies.initial)
 
@@ -72,13 +70,13 @@ def learn(
             "favourites": copy.deepcopy(favourites.state) if favourites else None,
             "lost": batches.lost_anywhere(),
         }
-        return changes | ({"votes": dict(survey.votes), "vote_epoch": survey.epoch} if is_wide else {})
+        return changes | ({"votes": dict(survey.votes), "vote_epoch": survey.epoch} if recipe.is_wide else {})
 
     frozen = policies.initial if traits.frozen else None
     groups = GroupSampler(policies.current, pool, recipe.size, recipe.reward, frozen, favourites, survey.votes)
     if recipe.preflight and not journal.progress.preflight:
         with journal.timing("preflight"):
-            found = preflight(groups, visits, recipe.exact, wording.names or "names" in consult)
+            found = preflight(groups, visits, recipe.exact, wording.names or "names" in recipe.consult)
         journal.commit(preflight=asdict(found), **progress())
 
     def record(entries: Sequence[Entry]) -> None:
@@ -86,11 +84,11 @@ def learn(
 
     common = model, arguments, visits, record, recipe.checkpointing
     trainer: LabelFreeTrainer = (
-        ExactTrainer(policies.current, pool, recipe.reward, survey.votes, *common)
+        ExactTrainer(policies.current, survey, recipe.reward, *common)
         if recipe.exact
         else SampledTrainer(groups, *common)
     )
-    if is_wide and recipe.revote and traits.votes and not traits.frozen:
+    if recipe.is_wide and recipe.revote and traits.votes and not traits.frozen:
         trainer.on_visit = lambda epoch: survey.again(policies.current, epoch)
     commonest = _commonest_share(questions, survey.votes)
 

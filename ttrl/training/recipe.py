@@ -1,6 +1,6 @@
 """The paper's recipe as a `GRPOConfig`. Where the paper is silent, see docs/method.md."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,7 @@ class Recipe:
     size: int = 6  # of a group
     epochs: int = 3
     exact: bool = False  # take GRPO's expected gradient, in place of sampling it
+    consult: Sequence[str] = ()  # the parts of the wide vote
     revote: bool = False  # hold the wide vote anew in each epoch
     balance: bool = False
     preflight: bool = True
@@ -58,6 +59,10 @@ class Recipe:
     seed: int = 0
     wandb: bool = False
     grpo: Mapping[str, Any] = field(default_factory=dict)  # fields of GRPOConfig, over the paper's
+
+    @property
+    def is_wide(self) -> bool:
+        return self.exact or bool(self.consult)
 
     @property
     def checkpointing(self) -> bool | None:

@@ -10,7 +10,8 @@ from ttrl.processes import from_main, spread, world
 from ttrl.rewards.consult import conclude
 from ttrl.rewards.evidence import Consultation, Evidence, Witness
 from ttrl.rewards.favourite import Favourites
-from ttrl.rollouts.policy import Policy
+from ttrl.rollouts.paths import STANDARD
+from ttrl.rollouts.policy import Odds, Policy
 from ttrl.rollouts.pools import Pool
 
 SURVEY = "survey"
@@ -19,6 +20,10 @@ SURVEY = "survey"
 def evidence_rows(phase: str, questions: Sequence[Question], found: Sequence[Evidence]) -> list[Row]:
     pairs = zip(questions, found, strict=True)
     return [{"question_id": q.id, "phase": phase} | one.to_row() for q, one in pairs if one.own is not None]
+
+
+def _starts(rows: Iterable[Row]) -> dict[tuple[str, int], Odds]:
+    return {(row["question_id"], shift): tuple(odds) for row in rows for shift, odds in row.get("orders", ())}
 
 
 class Survey:
@@ -31,9 +36,10 @@ class Survey:
         batches: Batches,
     ) -> None:
         self._questions = [question for question in questions if question.choices]
-        self._pool, self._consultation, self._favourites, self._batches = pool, consultation, favourites, batches
+        self.pool, self._consultation, self._favourites, self._batches = pool, consultation, favourites, batches
         progress = batches.journal.progress
         self.epoch, self.votes = progress.vote_epoch, dict(progress.votes or {})
+        self.start: dict[tuple[str, int], Odds] = {}  # the starting model's, by question and order, for the KL
 
     def first(self, policy: Policy) -> None:
         """Saved as it goes: it pays for every image."""
@@ -43,6 +49,7 @@ class Survey:
             self._batches.run("Voting", "surveyed", self._questions, work)
             self._settle(from_main(lambda: self._conclude(journal.read(EVIDENCE))))
             journal.commit(votes=dict(self.votes), favourites=self._favourites.state if self._favourites else None)
+        self.start = from_main(lambda: _starts(journal.read(EVIDENCE)))
 
     def again(self, policy: Policy, epoch: int) -> None:
         if epoch > self.epoch:
@@ -55,8 +62,13 @@ class Survey:
             self._settle(from_main(lambda: self._conclude(rows)))
 
     def _gather(self, witness: Witness, epoch: int, questions: Sequence[Question]) -> Rows:
-        found = witness.poll(questions, [self._pool.variants(question, epoch) for question in questions])[1]
-        return {EVIDENCE: evidence_rows(SURVEY, questions, found)}
+        pools, found = witness.poll(questions, [self.pool.variants(question, epoch) for question in questions])
+        orders = {
+            question.id: list({r.shift: r.odds for r in pool if r.odds and r.path == str(STANDARD)}.items())
+            for question, pool in zip(questions, pools, strict=True)
+        }
+        rows = evidence_rows(SURVEY, questions, found)
+        return {EVIDENCE: [row | {"orders": orders[row["question_id"]]} for row in rows]}
 
     def _conclude(self, rows: Iterable[Row]) -> dict[str, Shares]:
         return conclude(self._questions, {row["question_id"]: Evidence.from_row(row) for row in rows})

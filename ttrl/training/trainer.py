@@ -75,6 +75,10 @@ class LabelFreeTrainer(GRPOTrainer):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL writes one at every checkpoint, which takes longer than the checkpoint."""
 
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Nothing reads it, and transformers would walk the whole model for it at every step."""
+        return 0
+
     @property
     def uses_per_generation(self) -> int:
         return self.args.steps_per_generation * self.num_iterations
