@@ -59,6 +59,30 @@ def test_each_part_helps_or_stands_down(truth):
     assert blank > names and (whole == blank if len(truth) == 30 else whole > blank + 0.03)
 
 
+def right(truth, scores, captions=None):
+    evidence = {
+        str(at): Evidence(row, numpy.zeros(5), caption=None if captions is None else captions[at])
+        for at, row in enumerate(scores)
+    }
+    votes = conclude(photos(len(truth)), evidence)
+    return numpy.mean([next(iter(votes[str(at)])) == "ABCDE"[label] for at, label in enumerate(truth)])
+
+
+@pytest.mark.parametrize("count", [30, 3000])
+def test_a_folder_of_one_class_keeps_it_however_large(count):
+    truth = [2] * count
+    assert right(truth, 4 * numpy.eye(5)[truth] + numpy.random.default_rng(0).normal(0, 1, (count, 5))) > 0.9
+
+
+def test_captions_count_only_where_they_bear_on_the_question():
+    rng, truth = numpy.random.default_rng(0), [0, 1, 2, 3, 4] * 60
+    scores, related, unrelated = (
+        2 * numpy.eye(5)[shown] + rng.normal(0, 1, (300, 5)) for shown in (truth, truth, rng.permutation(truth))
+    )
+    assert right(truth, scores, related) > right(truth, scores) + 0.1
+    assert right(truth, scores, unrelated) == right(truth, scores)
+
+
 def test_neighbours_stand_down_where_looks_say_nothing():
     truth = [0, 1, 2, 3, 4] * 40
     assert accuracy(truth, PARTS, looks_matter=False) == accuracy(truth, ["blank"], looks_matter=False)
@@ -68,7 +92,8 @@ def test_the_parts_that_a_set_of_questions_gets():
     def used(questions, wording=BY_NAME):
         return Consultation(PARTS, wording, questions).used(questions)
 
-    assert used(photos(50)) == ["blank", "neighbours"] and used(photos(30)) == used(photos(1)) == ["blank"]
+    assert used(photos(50)) == ["caption", "blank", "neighbours"] and used(photos(30)) == ["caption", "blank"]
+    assert used(photos(9)) == used(photos(1)) == ["blank"]
     assert used(photos(50), Wording()) == list(PARTS)
     assert used(photos(50, choices=("ant", "bee", "Both A and B")), Wording()) == []
     assert used([replace(question, images=()) for question in photos(50)]) == []
@@ -82,6 +107,7 @@ def test_a_vote_is_a_distribution_over_its_own_options_in_any_order(seed, count)
     rng = numpy.random.default_rng(seed)
     questions = [replace(q, choices=tuple(rng.choice(CLASSES, 3))) for q in photos(count)]  # some repeat an option
     evidence = {q.id: Evidence(*rng.normal(0, 3, (3, 3)), rng.normal(0, 1, 8)) for q in questions}
+    evidence = {name: replace(one, caption=one.names + rng.normal(0, 1, 3)) for name, one in evidence.items()}
     votes, backwards = conclude(questions, evidence), conclude(questions[::-1], evidence)
     for question in questions:
         shares = votes[question.id]
@@ -107,7 +133,7 @@ def test_trainings_vote_never_sees_a_held_out_photo(small, tmp_path):
     settings = small | {"data": write_questions(tmp_path / "many", 46), "adapt": 42, "guard": False, "preflight": False}
     settings |= {"grpo": {"max_steps": 3}, "batch_size": 64}
     summary = ttrl.train(**settings, output="first")
-    assert summary["consult"] == "blank,neighbours"
+    assert summary["consult"] == "caption,blank,neighbours"
     trained = {row["question_id"] for row in read_lines("first/evidence.jsonl") if row["phase"] == "survey"}
     for number in (number for number in range(46) if f"q{number}" not in trained):
         save_noise(tmp_path / f"many/{number}.png", 1000 + number)

@@ -12,11 +12,13 @@ from conftest import read_lines
 import ttrl
 from ttrl.data.types import Question
 from ttrl.models import likelihood
+from ttrl.models.prompts import plain_picture
+from ttrl.rewards.evidence import Consultation, Witness
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.options import menu
+from ttrl.rollouts.options import caption_menu, menu
 from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.types import GREEDY, Ranking, Sampling, Variant
-from ttrl.rollouts.wording import BY_NAME, Wording, spoken, suits_names
+from ttrl.rollouts.wording import BY_NAME, Wording, in_a_caption, spoken, suits_names
 from ttrl.training.scoring import Options, option_logprobs
 
 NAMES = ("cat", "cat bed", "car", "water_lily", "St", "St. Bernard")
@@ -60,6 +62,26 @@ def test_no_name_takes_what_belongs_to_another(checkpoint):
     assert not {token for reply in hostile.replies for token in reply[:-1]} & set(
         prompter.tokenizer.added_tokens_decoder
     )
+
+
+def test_a_name_reads_the_same_in_a_caption_however_it_was_typed():
+    assert {in_a_caption(name) for name in ("water_lily", "Water Lily", "Water lily.")} == {"a water lily"}
+    names = ("emu", "BMW", "iPhone", "T-Shirt", "T-shirt", "3", "The Alps")
+    assert list(map(in_a_caption, names)) == ["an emu", "a BMW", "an iPhone", "a t-shirt", "a t-shirt", "3", "the alps"]
+
+
+def test_a_captions_evidence_is_its_stock_likelihood_less_that_on_blank_pictures(checkpoint, tmp_path):
+    model = plain.load(checkpoint())
+    asked = replace(plain.mixed_questions(model, tmp_path)[1], choices=NAMES)
+    questions = [replace(asked, id=str(number)) for number in range(10)]
+    witness = Witness(plain.policy(TransformersEngine(model), BY_NAME), Consultation(["caption"], BY_NAME, questions))
+    (found,) = witness.poll(questions[:1], [[Variant()]])[1]
+    shown = caption_menu(model.prompter, asked)
+    assert not any(a != b and a == b[: len(a)] for a in shown.replies for b in shown.replies)
+    blanks = [replace(shown.chat, images=(plain_picture(c, 448, 448),)) for c in ("white", "grey", "black")]
+    for reply, value in zip(shown.replies, found.caption, strict=True):
+        photo, *blank = (one_by_one(model, chat, STANDARD, reply) for chat in (shown.chat, *blanks))
+        assert value == pytest.approx(photo - sum(blank) / 3, abs=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class PoolConfig:
     Args:
         ask: letters shows a list; names ranks each option's text as the reply; auto takes names where the questions
             share one list. Default: auto, but letters in eval.
-        consult: What a vote draws on besides its own pool: auto, none, or some of names,blank,neighbours.
+        consult: What a vote draws on besides its own pool: auto, none, or some of names,caption,blank,neighbours.
             Default: auto, but none for letters in eval.
         rollouts: Where a pool's variety comes from: sampling alone, or reused layers too.
         n: Rollouts for each question; also -n, for torchrun. Default: 6 in training, else 9.

@@ -1,9 +1,10 @@
-"""What the model says of one question, for the wide vote: as asked, by name, on a blank picture, and how it looks."""
+"""What the model says of one question, for the wide vote: as asked, by name, in a caption, and how it looks."""
 
 import base64
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import numpy
 from scipy.special import log_softmax
@@ -12,18 +13,21 @@ from ttrl.data.types import Question
 from ttrl.journal import Row
 from ttrl.models.prompts import plain_picture
 from ttrl.rewards.vote import vote
-from ttrl.rollouts.options import menu
+from ttrl.rollouts.options import Menu, caption_menu, menu
 from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.policy import Odds, Policy
 from ttrl.rollouts.types import Rollout, Variant
 from ttrl.rollouts.wording import BY_NAME, Wording, suits_names
 
-PARTS = ("names", "blank", "neighbours")
+PARTS = ("names", "caption", "blank", "neighbours")
 LEAST_NEIGHBOURHOOD = 40  # among fewer photos, the nearest are too seldom of the same class
+LEAST_CAPTIONS = 10  # fewer cannot show whether captions have a bearing on the question
 _BLANKS = ("white", "grey", "black")
 _BLANK_SIDE = 448
 _LEAST_REPEATS = 5
 _UNSEEN = 0.25  # the votes that an option is given for not having been drawn
+
+Asking = Callable[[Question], Menu]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Evidence:
     blank: numpy.ndarray | None = None  # of its name on a blank picture
     names: numpy.ndarray | None = None  # of its name, where the question is asked by letter
     look: numpy.ndarray | None = None
+    caption: numpy.ndarray | None = None  # of its name in a caption, less the same on a blank picture
 
     def to_row(self) -> Row:
         present = {name: value for name, value in vars(self).items() if value is not None}
@@ -52,12 +57,16 @@ class Consultation:
         self._repeats = Counter(question.text for question in questions if question.images and question.choices)
 
     def used(self, questions: Sequence[Question]) -> list[str]:
-        tests = dict(zip(PARTS, (self.asks_names, self.asks_blank, self.asks_neighbours), strict=True))
-        return [part for part, test in tests.items() if any(map(test, questions))]
+        tests = self.asks_names, self.asks_caption, self.asks_blank, self.asks_neighbours
+        return [part for part, test in zip(PARTS, tests, strict=True) if any(map(test, questions))]
 
     def asks_names(self, question: Question) -> bool:
         is_lettered = bool(question.images) and not self.wording.by_name(question)
         return "names" in self.parts and is_lettered and suits_names(question)
+
+    def asks_caption(self, question: Question) -> bool:
+        has_names = bool(question.images) and (self.wording.by_name(question) or self.asks_names(question))
+        return "caption" in self.parts and has_names and self._repeats[question.text] >= LEAST_CAPTIONS
 
     def asks_blank(self, question: Question) -> bool:
         if "blank" not in self.parts or not question.images:
@@ -76,22 +85,32 @@ class Witness:
 
     def __init__(self, policy: Policy, consultation: Consultation) -> None:
         self._policy, self._consultation = policy, consultation
-        self._blanks: dict[tuple[str, int, LayerPath], dict[str, float]] = {}
+        self._by_name = partial(menu, policy.engine.prompter, BY_NAME)
+        self._in_a_caption = partial(caption_menu, policy.engine.prompter)
+        self._blanks: dict[object, dict[object, float]] = {}
 
     def poll(
         self, questions: Sequence[Question], variants: Sequence[Sequence[Variant]]
     ) -> tuple[list[list[Rollout]], list[Evidence]]:
-        named = [q for q, pool in zip(questions, variants, strict=True) if pool and self._consultation.asks_names(q)]
-        pools, odds = self._policy.poll(questions, variants, named)
-        return pools, self._gather(questions, pools, dict(zip((q.id for q in named), odds, strict=True)))
+        menus = self._menus([question for question, pool in zip(questions, variants, strict=True) if pool])
+        pools, odds = self._policy.poll(questions, variants, list(menus.values()))
+        return pools, self._gather(questions, pools, dict(zip(menus, odds, strict=True)))
 
     def add_to(self, questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) -> list[Evidence]:
-        named = list(filter(self._consultation.asks_names, questions))
-        odds = self._policy.poll([], [], named)[1]
-        return self._gather(questions, pools, dict(zip((q.id for q in named), odds, strict=True)))
+        menus = self._menus(questions)
+        odds = self._policy.poll([], [], list(menus.values()))[1]
+        return self._gather(questions, pools, dict(zip(menus, odds, strict=True)))
+
+    def _menus(self, questions: Sequence[Question]) -> dict[tuple[str, str], tuple[Question, Menu]]:
+        """By question and part."""
+        parts: list[tuple[str, Callable[[Question], bool], Asking]] = [
+            ("names", self._consultation.asks_names, self._by_name),
+            ("caption", self._consultation.asks_caption, self._in_a_caption),
+        ]
+        return {(q.id, part): (q, ask(q)) for q in questions for part, is_asked, ask in parts if is_asked(q)}
 
     def _gather(
-        self, questions: Sequence[Question], pools: Sequence[Sequence[Rollout]], names: dict[str, Odds]
+        self, questions: Sequence[Question], pools: Sequence[Sequence[Rollout]], odds: dict[tuple[str, str], Odds]
     ) -> list[Evidence]:
         found = []
         for question, pool in zip(questions, pools, strict=True):
@@ -99,12 +118,18 @@ class Witness:
             if not (pool and question.choices) or question.id in self._policy.engine.lost:
                 found.append(Evidence())
                 continue
-            paths = (
-                [STANDARD] if question.id in names else list(dict.fromkeys(r.request.path for r in pool if r.request))
+            names, caption = (odds.get((question.id, part)) for part in ("names", "caption"))
+            paths = [] if names else list(dict.fromkeys(rollout.request.path for rollout in pool if rollout.request))
+            has_blank = self._consultation.asks_blank(question)
+            found.append(
+                Evidence(
+                    own=self._own(question, pool),
+                    blank=self._blank(question, self._by_name, paths or [STANDARD]) if has_blank else None,
+                    names=numpy.array(names) if names else None,
+                    look=look,
+                    caption=caption - self._blank(question, self._in_a_caption, [STANDARD]) if caption else None,
+                )
             )
-            blank = self._blank(question, paths or [STANDARD]) if self._consultation.asks_blank(question) else None
-            by_name = numpy.array(names[question.id]) if question.id in names else None
-            found.append(Evidence(self._own(question, pool), blank, by_name, look))
         return found
 
     def _own(self, question: Question, pool: Sequence[Rollout]) -> numpy.ndarray:
@@ -115,16 +140,16 @@ class Witness:
         # A mean of logarithms: over the orders, a liking for one position then cancels.
         return (ranked if self._policy.wording.by_name(question) else log_softmax(ranked, axis=1)).mean(0)
 
-    def _blank(self, question: Question, paths: Sequence[LayerPath]) -> numpy.ndarray:
-        known = [self._blanks.setdefault((question.text, len(question.images), path), {}) for path in paths]
-        if any(choice not in values for values in known for choice in question.choices):
+    def _blank(self, question: Question, ask: Asking, paths: Sequence[LayerPath]) -> numpy.ndarray:
+        shown, count = ask(question), len(question.images)
+        options = shown.by_option()
+        known = [self._blanks.setdefault((ask, shown.chat.turns, count, path), {}) for path in paths]
+        if any(option not in values for values in known for option in options):
             blanks = [
                 replace(question, id=f"<{colour}>", images=(plain_picture(colour, _BLANK_SIDE, _BLANK_SIDE),) * count)
                 for colour in _BLANKS
-                for count in [len(question.images)]
             ]
-            prompter = self._policy.engine.prompter
-            odds = self._policy.rank((q, menu(prompter, BY_NAME, q), path) for path in paths for q in blanks)
+            odds = self._policy.rank((blank, ask(blank), path) for path in paths for blank in blanks)
             for values, means in zip(known, numpy.reshape(odds, (len(paths), len(blanks), -1)).mean(1), strict=True):
-                values.update(zip(question.choices, means.tolist(), strict=True))
-        return numpy.mean([[values[choice] for choice in question.choices] for values in known], axis=0)
+                values.update(zip(options, means.tolist(), strict=True))
+        return numpy.mean([[values[option] for option in options] for values in known], axis=0)

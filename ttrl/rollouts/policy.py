@@ -14,7 +14,7 @@ from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.options import Menu, menu
 from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.types import Ranking, Reply, Request, Rollout, Sampling, Variant
-from ttrl.rollouts.wording import BY_NAME, Wording, spoken
+from ttrl.rollouts.wording import Wording, spoken
 from ttrl.seeds import derive_seed
 
 Odds = tuple[float, ...]  # the log-likelihood of each option, in the question's own order
@@ -87,11 +87,11 @@ class Policy:
         self,
         questions: Sequence[Question],
         pools: Sequence[Sequence[Variant]],
-        named: Sequence[Question],
+        extra: Sequence[tuple[Question, Menu]],
         salts: Sequence[object] | None = None,
         first: int = 0,
     ) -> tuple[list[list[Rollout]], list[Odds]]:
-        """As `sample`; and the odds of `named` by name, from the same pass over their images."""
+        """As `sample`; and the odds on each `extra` menu, from the same pass over their images."""
         jobs = [
             (question, self.request(question, variant, salt, number), self._shift(question, variant))
             for question, pool, salt in zip(questions, pools, salts or [None] * len(questions), strict=True)
@@ -100,7 +100,7 @@ class Policy:
         ranks = {question.id: self.wording.ranks(question) for question in questions}
         replies = iter(self.engine.generate([request for question, request, _ in jobs if not ranks[question.id]]))
         menus = [(q, self.menu(q, shift), request.path) for q, request, shift in jobs if ranks[q.id]]
-        odds = iter(self.rank([*menus, *((q, menu(self.engine.prompter, BY_NAME, q), STANDARD) for q in named)]))
+        odds = iter(self.rank([*menus, *((q, shown, STANDARD) for q, shown in extra)]))
         rollouts = (
             self._drawn(question, request, shift, next(odds))
             if ranks[question.id]

@@ -9,6 +9,7 @@ from ttrl.data.types import Question
 from ttrl.models.prompts import Chat
 
 ANSWER_CUE = "Answer:"
+CAPTION_CUE = "A photo of"
 
 _DIRECT = {
     "choice": "Answer with the letter of the correct option.",
@@ -19,6 +20,7 @@ _FINAL_FORM = {"choice": "the letter of the correct option", "number": "a number
 _CITES_THE_LIST = re.compile(
     r"\b(?:(?:which|what)(?: \w+)? of (?:these|the (?:following|above))|(?:options?|choices?|statements?))\b", re.I
 )
+_INNER_CAPITAL = re.compile(r"\w[A-Z]")  # as in BMW and iPhone
 _WORDS_IN_A_NAME = 6  # the likelihood of a longer option says more about its wording than about the picture
 
 
@@ -34,6 +36,14 @@ def spoken(name: str) -> str:
     """A class name as a model would reply with it."""
     words = " ".join(name.replace("_", " ").split()).removesuffix(".") or name
     return words[:1].upper() + words[1:] if words.partition(" ")[0].islower() else words
+
+
+def in_a_caption(name: str) -> str:
+    """A class name as it would follow `CAPTION_CUE`."""
+    words = " ".join(word if _INNER_CAPITAL.search(word) else word.lower() for word in spoken(name).split())
+    if not words[:1].isalpha() or words.partition(" ")[0] in ("a", "an", "the"):
+        return words
+    return f"{'an' if words[0].lower() in 'aeiou' else 'a'} {words}"
 
 
 def can_be_named(question: Question) -> bool:
