@@ -5,6 +5,7 @@ python benchmarks/scale.py --data FLOWERS/questions.jsonl
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,33 @@ import ttrl
 from ttrl.data.load import load_questions
 from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out
+from ttrl.models.prompts import Prompter
+from ttrl.rollouts.types import Reply, Request
 from ttrl.runs.files import json_lines
 
 
 def evaluate(data: str, count: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        return {
-            "seconds": ttrl.evaluate(data=data, limit=count, output=folder, wandb="off", cache_gb=0)["seconds"][
-                "rollouts"
-            ]
-        }
+        summary = ttrl.evaluate(data=data, limit=count, output=folder, wandb="off", cache_gb=0)
+    return {"seconds": summary["seconds"]["rollouts"]}
+
+
+class Guesser:
+    """An engine that takes no time."""
+
+    def __init__(self, config: ttrl.EvalConfig, prompter: Prompter) -> None:
+        self.prompter = prompter
+
+    def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        return [Reply("ABCD"[request.seed % 4], (1,)) for request in requests]
+
+
+def without_a_model(_: str, count: int) -> dict[str, Any]:
+    """A whole evaluation, with its records, summary and report."""
+    rows = [{"question": f"Which is {number}?", "choices": list("wxyz"), "answer": "A"} for number in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"engine": "scale:Guesser", "output": folder, "wandb": "off", "batch_size": 256}
+        return {"seconds": timed(lambda: ttrl.evaluate(data=rows, **settings))[1]}
 
 
 def start_up(data: str, count: int) -> dict[str, Any]:
@@ -52,6 +70,7 @@ def main() -> None:
     print("| Work | Size | Seconds | Peak GB | At ten times: seconds | Peak GB |\n|---|--:|--:|--:|--:|--:|")
     for name, work, size in (
         ("Evaluation, questions", evaluate, 16),
+        ("All but the model, questions", without_a_model, 2000),
         ("Start-up, questions", start_up, 5000),
         ("Reading a reply, characters", read_reply, 100_000),
     ):

@@ -1,26 +1,14 @@
 """Refuses settings that cannot work together, before any data is read."""
 
 from pathlib import Path
-from typing import TypeVar
 
+from ttrl.commands.engines import is_served, offers
 from ttrl.config import EvalConfig, RunConfig, TrainConfig
 from ttrl.errors import UserError
+from ttrl.eval.methods import METHODS, traits_of
+from ttrl.plugins import find_part
 from ttrl.rollouts.paths import parse_paths
 
-Config = TypeVar("Config")
-
-_AT_LEAST_ONE = (
-    "limit subset n max_pixels max_prompt_tokens max_new_tokens batch_size threads adapt epochs votes check_every "
-    "lora_rank lora_alpha k descriptions description_tokens chains beam_width beam_branches beam_depth step_tokens"
-)
-_RANGES = dict.fromkeys(_AT_LEAST_ONE.split(), (1, float("inf"))) | {
-    **dict.fromkeys(("top_k", "cache_gb", "learning_rate"), (0, float("inf"))),
-    "seed": (0, 2**31),
-    "top_p": (1e-6, 1),
-    "temperature": (0, 100),
-    "min_agreement": (0, 1),
-    "lora_dropout": (0, 0.99),
-}
 # Fields of GRPOConfig that would be ignored or would break a promise, by prefix.
 _GRPO_REFUSED = {
     ("use_vllm", "vllm_"): "use --engine vllm",
@@ -37,18 +25,7 @@ _GRPO_REFUSED = {
 _GRPO_HARMLESS = {"use_cpu": True, "use_vllm": False}
 
 
-def check_ranges(config: Config) -> Config:
-    for name, (lowest, highest) in _RANGES.items():
-        value = getattr(config, name, None)
-        if value is not None and not lowest <= value <= highest:
-            bounds = f"at least {lowest}" if highest == float("inf") else f"from {lowest} to {highest}"
-            raise UserError(f"--{name} must be {bounds}, not {value}.")
-    return config
-
-
 def check_run(config: RunConfig, voters: int) -> None:
-    from ttrl.commands.engines import is_served, offers
-
     if config.rollouts == "temperature" and (config.paths, config.reuse, config.tokens) != ("auto", "prompt", "all"):
         raise UserError("--paths, --reuse and --tokens are about layer reuse: add --rollouts arch.")
     if config.rollouts == "arch" and not offers(config).reuses_layers:
@@ -63,8 +40,6 @@ def check_run(config: RunConfig, voters: int) -> None:
 
 
 def check_training(config: TrainConfig, needs_certainty: bool) -> None:
-    from ttrl.commands.engines import offers
-
     for prefixes, reason in _GRPO_REFUSED.items():
         for name, value in config.grpo.items():
             if name.startswith(prefixes) and _GRPO_HARMLESS.get(name, ...) != value:
@@ -77,10 +52,6 @@ def check_training(config: TrainConfig, needs_certainty: bool) -> None:
 
 
 def check_evaluation(config: EvalConfig) -> None:
-    from ttrl.commands.engines import is_served
-    from ttrl.eval.methods import METHODS, traits_of
-    from ttrl.plugins import find_part
-
     traits = traits_of(find_part(config.method, "--method", METHODS))
     if not traits.varies and (config.rollouts == "arch" or config.rotate):
         raise UserError(

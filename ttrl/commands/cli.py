@@ -93,7 +93,7 @@ def _sweep(arguments: Sequence[str]) -> None:
 
 
 def _data(arguments: Sequence[str]) -> None:
-    from ttrl.commands.checks import check_ranges
+    from ttrl.commands.ranges import check_ranges
     from ttrl.data.load import load_questions
     from ttrl.runs.records import question_row
 

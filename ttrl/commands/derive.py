@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ttrl.answers import LETTERS
-from ttrl.commands.checks import check_evaluation, check_ranges, check_training
+from ttrl.commands.checks import check_evaluation, check_training
 from ttrl.commands.engines import offers
+from ttrl.commands.ranges import check_ranges
 from ttrl.config import EvalConfig, RunConfig, TrainConfig
 from ttrl.data.types import Question, QuestionSet
 from ttrl.errors import UserError

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ttrl.commands import evaluate
-from ttrl.commands.checks import check_evaluation, check_ranges
+from ttrl.commands.checks import check_evaluation
 from ttrl.commands.claim import claimed
 from ttrl.commands.engines import Engines, prompter_of
 from ttrl.commands.finish import finish
 from ttrl.commands.parsing import Given, from_mapping
+from ttrl.commands.ranges import check_ranges
 from ttrl.config import EvalConfig, RescoreConfig
 from ttrl.data.load import load_questions
 from ttrl.data.types import Gold, Question
