@@ -18,7 +18,7 @@ from ttrl.data.load import load_questions
 from ttrl.data.types import Question
 from ttrl.models.adapters import lora_config
 from ttrl.models.load import LoadedModel, load_model
-from ttrl.models.prompts import Chat
+from ttrl.models.prompts import Chat, Prompter
 from ttrl.processes import world
 from ttrl.rollouts.types import Sampling
 from ttrl.rollouts.wording import ANSWER_CUE, Wording
@@ -27,12 +27,25 @@ from ttrl.training.recipe import RECIPE
 GROUP, NEW_TOKENS = 6, 32
 
 
+def write_every_token() -> None:
+    """In this process no reply ends early, so that both sides do the same work. Neither samples a placeholder."""
+    plain = Prompter.__init__
+
+    def banning_the_end(prompter: Prompter, *arguments: Any, **settings: Any) -> None:
+        plain(prompter, *arguments, **settings)
+        prompter.placeholder_ids += [prompter.end_of_turn, prompter.tokenizer.eos_token_id]
+
+    Prompter.__init__ = banning_the_end
+
+
 def load_weights(config: TrainConfig) -> LoadedModel:
     return load_model(config.model, prompter_of(config), world().device, config.dtype)
 
 
 def train(config: TrainConfig) -> dict[str, Any]:
     """The same prompts, pixels, precision, adapter and recipe as ours."""
+    if config.reasoning:
+        write_every_token()
     model, questions, wording = load_weights(config), load_questions(config).questions, Wording(bool(config.reasoning))
     prompter, processor = model.prompter, model.prompter.processor
     for name, value in prompter.image_settings.items():

@@ -55,6 +55,8 @@ def units(config: ttrl.TrainConfig) -> Result:
 
 def train(config: ttrl.TrainConfig) -> Result:
     """All that a run spends between loading and the final scoring: vote, preflight, guard and checkpoints too."""
+    if config.reasoning:
+        peers.write_every_token()
     with tempfile.TemporaryDirectory() as folder:
         summary = ttrl.train(config, output=folder, limit=config.adapt, base_vote=False, wandb="off", cache_gb=0)
     steps, seconds = summary["training"]["steps"], summary["seconds"]
@@ -63,6 +65,8 @@ def train(config: ttrl.TrainConfig) -> Result:
 
 
 def pools(config: ttrl.TrainConfig, count: int, is_long: bool) -> Result:
+    if is_long:
+        peers.write_every_token()
     model, questions = peers.load_weights(config), load_questions(replace(config, limit=count + 1)).questions
     wording = Wording(reasoning=True, max_new_tokens=config.max_new_tokens) if is_long else Wording()
     policy = Policy(CheckedEngine(TransformersEngine(model)), wording)
@@ -80,8 +84,6 @@ def pools(config: ttrl.TrainConfig, count: int, is_long: bool) -> Result:
                 replies += peers.generate(model, question, wording, do_sample=False)
         return replies
 
-    if is_long:
-        model.end_ids[:] = model.prompter.placeholder_ids[:1]  # never sampled, so both sides write every token
     pool = [Variant(sampling=Sampling())] * REPLIES if is_long else [Variant(path, sampling=GREEDY) for path in paths]
     ours, theirs, same = 0.0, 0.0, []
     for question in questions[1:]:  # in turns, so that a busy spell of the machine slows both sides
@@ -109,16 +111,20 @@ def predict(config: ttrl.TrainConfig, count: int) -> Result:
 def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
     unit = alone(units, config)
     long = replace(config, reasoning=True, max_new_tokens=options.tokens)
-    decoding = unit["prompt"] + max(unit["step"], REPLIES * unit["token"]) * (options.tokens - 1)
+
+    def decoding(rows: int) -> float:
+        return unit["prompt"] + max(unit["step"], rows * unit["token"]) * (options.tokens - 1)
 
     def row(work: str, ours: Result, peer: float, floor: float, *others: Result) -> None:
         memory = ", ".join(f"{run['peak_gb']:.1f}" for run in (ours, *others))
         figures = f"{peer:.2f} | {ours['seconds']:.2f} | {floor:.2f} | {peer / ours['seconds']:.1f}x"
         print(f"| {work} | {figures} | {memory} | {ours.get('note', '')} |", flush=True)
 
-    def training(work: str, ours: ttrl.TrainConfig, floor: float) -> None:
+    def training(work: str, ours: ttrl.TrainConfig, sizes: list[int], floor: float) -> None:
         peer = alone(peers.train, replace(ours, limit=options.peer_questions, epochs=options.peer_epochs))
-        row(work, alone(train, ours), peer["seconds"], unit["image"] / ours.epochs + floor, peer)
+        for size in sizes:
+            result = alone(train, replace(ours, adapt=size))
+            row(f"{work}, {size} questions", result, peer["seconds"], unit["image"] / ours.epochs + floor, peer)
 
     def sampling(work: str, is_long: bool, floor: float) -> None:
         result = alone(pools, long, options.pool_questions, is_long)
@@ -134,15 +140,17 @@ def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
         )
         row("A second run, against the first", result | {"seconds": result["again"]}, result["seconds"], unit["prompt"])
 
-    sampled = replace(long, adapt=options.long_questions, epochs=1, reward="random", consult="none")
+    sampled = replace(long, epochs=1, reward="random", consult="none")
     sampled = replace(sampled, guard=False, preflight=False)  # on so few questions, these would be all that is timed
     update = PASSES_IN_AN_UPDATE * unit["prompt"]
+    replies = peers.GROUP * (options.tokens - 1) * unit["token"]
+    long_step = decoding(peers.GROUP) + (1 + PASSES_IN_AN_UPDATE) * (unit["prompt"] + replies)  # one is the KL's
     works: dict[str, Callable[[], None]] = {
-        "choices": lambda: training("Training on choices, 3 epochs", config, update),
+        "choices": lambda: training("Training on choices, 3 epochs", config, options.questions, update),
         "paths": lambda: sampling(f"A pool of {PATHS} layer paths", False, unit["prompt"]),
-        "replies": lambda: sampling(f"{REPLIES} replies of {options.tokens} tokens", True, decoding),
+        "replies": lambda: sampling(f"{REPLIES} replies of {options.tokens} tokens", True, decoding(REPLIES)),
         "long": lambda: training(
-            f"Training on replies of up to {options.tokens} tokens", sampled, unit["prompt"] + update
+            f"Training on replies of {options.tokens} tokens", sampled, [options.long_questions], long_step
         ),
         "predict": labelling,
     }
@@ -167,7 +175,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--only", nargs="+", choices=["choices", "paths", "replies", "long", "predict"])
     parser.add_argument("--tokens", type=int, default=LONG, help="in a long reply")
-    parser.add_argument("--questions", type=int, default=20, help="that ttrl trains on")
+    parser.add_argument("--questions", type=int, nargs="+", default=[20, 100], help="that ttrl trains on")
     parser.add_argument("--long-questions", type=int, default=3, help="that it trains on with long replies")
     parser.add_argument("--peer-questions", type=int, default=3, help="that the peer trains on; it caches nothing")
     parser.add_argument("--peer-epochs", type=int, default=1)
@@ -179,7 +187,7 @@ def main() -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible * (options.device == "cuda"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        config = ttrl.TrainConfig(data=options.data, dtype=options.dtype, adapt=options.questions, epochs=3)
+        config = ttrl.TrainConfig(data=options.data, dtype=options.dtype, epochs=3)
         if options.random_qwen:
             alone(_save_random, options.random_qwen, Path(folder))
             config = replace(config, model=folder, reward="random")  # its vote is noise

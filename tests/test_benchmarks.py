@@ -3,12 +3,15 @@ import os
 import re
 from pathlib import Path
 
+from ttrl.models.prompts import Prompter
+
 
 def test_the_speed_benchmark_runs_on_a_random_qwen_and_its_peer_gives_our_replies(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     speed = importlib.import_module("speed")
     monkeypatch.setattr(speed, "alone", lambda work, *arguments: work(*arguments) | {"peak_gb": 0})
     monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(Prompter, "__init__", Prompter.__init__)  # the benchmark replaces it, in processes of its own
     sizes = "--questions 1 --long-questions 1 --peer-questions 1 --pool-questions 1 --photos 2 --tokens 4"
     monkeypatch.setattr("sys.argv", f"speed.py --random-qwen tiny --dtype float32 {sizes}".split())
     speed.main()

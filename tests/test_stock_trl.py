@@ -127,6 +127,25 @@ def test_small_packs_and_chunked_logits_change_no_score(checkpoint, tmp_path, mo
     torch.testing.assert_close(scores_and_gradient(), expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_long_replies_score_apart_as_they_do_in_one_tree(checkpoint, tmp_path, monkeypatch, family):
+    model = with_new_adapter(checkpoint(family))
+    move_adapter(model.module)
+    prompts = [model.prompter.prompt(Wording().chat(q), q.id) for q in plain.mixed_questions(model, tmp_path)]
+    replies = [tuple(70 + at * length % 9 for at in range(length)) for length in (1, 2, 11, 13, 70)]
+    completions = [(prompt, ids) for prompt in prompts for ids in (*replies, (70, 73))]
+    weights = [weight for weight in model.module.parameters() if weight.requires_grad]
+
+    def scores_and_gradient(long, checkpointing):
+        monkeypatch.setattr(scoring, "_LONG_TOKENS", long)
+        scores = torch.cat(scoring.score(model.decoder, completions, 0.6, checkpointing))
+        return scores, torch.autograd.grad(scores.mean(), weights)
+
+    expected = scores_and_gradient(10**6, False)
+    for checkpointing in (False, True):
+        torch.testing.assert_close(scores_and_gradient(1, checkpointing), expected, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_scores_on_the_gpu_equal_those_on_the_cpu(checkpoint, tmp_path, family):
@@ -134,6 +153,6 @@ def test_scores_on_the_gpu_equal_those_on_the_cpu(checkpoint, tmp_path, family):
     for device in ("cpu", "cuda"):
         model = plain.load(checkpoint(family), device)
         prompts = [model.prompter.prompt(Wording().chat(q), q.id) for q in plain.mixed_questions(model, tmp_path)]
-        completions = [(prompt, ids) for prompt in prompts for ids in ((70, 71, 72), (70, 73))]
+        completions = [(prompt, ids) for prompt in prompts for ids in ((70, 71, 72), (70, 73) * 70)]
         scores.append(torch.cat(scoring.score(model.decoder, completions, 0.6)).cpu())
     torch.testing.assert_close(*scores, atol=2e-2, rtol=0)

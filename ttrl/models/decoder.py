@@ -14,15 +14,13 @@ from torch import Tensor
 
 from ttrl.models.encoder import ImageEncoder
 from ttrl.models.families import Family, unknown_layout
-from ttrl.models.memory import KeyValues, Memory, Recurrence, join
+from ttrl.models.memory import KeyValues, Memory, PackMemory, Recurrence, join
 from ttrl.models.pack import Pack, Run, image_end
 from ttrl.models.packed import PackedWeights, Product
 from ttrl.models.prompts import Prompt
 from ttrl.models.shared import additive
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-
-PackMemory = KeyValues | dict[Run, Recurrence]
 
 
 @dataclass(frozen=True)
@@ -116,14 +114,15 @@ class Decoder:
     def embed_tokens(self, ids: Tensor) -> Tensor:
         return self._text.embed_tokens(ids)
 
-    def step_attention(self, positions: Tensor, padding: Tensor | None, length: int) -> Attention:
-        """For one new token a row. `length` counts it too; `padding` is each row's unused slots on the left."""
-        at = torch.arange(length, device=self.device)[None, None]
-        visible = at >= (0 if padding is None else padding[:, None, None])
-        masks = {FULL: None if padding is None else self._additive(visible)}
+    def step_attention(self, positions: Tensor, padding: Tensor | None, length: int, count: int = 1) -> Attention:
+        """For `count` new tokens a row. `length` counts them too; `padding` is each row's unused slots on the left."""
+        at = torch.arange(length, device=self.device)
+        behind = at[None, -count:, None] - at
+        visible = (behind >= 0) & (at >= (0 if padding is None else padding[:, None, None]))
+        masks = {FULL: None if padding is None and count == 1 else self._additive(visible)}
         if SLIDING in self.kinds:
-            masks[SLIDING] = self._additive(visible & (at >= length - self._window))
-        return Attention(masks, self.rotations(positions[None, :, None]))
+            masks[SLIDING] = self._additive(visible & (behind < self._window))
+        return Attention(masks, self.rotations(positions[None, :, None] + at[:count]))
 
     def call_layer(self, index: int, hidden: Tensor, attention: Attention, memory: Memory | None) -> Tensor:
         kind = self.kinds[index]
@@ -138,7 +137,7 @@ class Decoder:
         """One layer over a whole pack, from an empty memory."""
         memory: PackMemory
         if self.kinds[index] == LINEAR:
-            with self._differentiable(index):
+            with self.differentiable(index):
                 hidden, memory = self._run_recurrent(index, hidden, frame)
         else:
             memory = KeyValues()
@@ -148,9 +147,9 @@ class Decoder:
             hidden = hidden + torch.zeros_like(hidden).masked_scatter(frame.is_image[..., None], added)
         return hidden, memory
 
-    def _differentiable(self, index: int) -> contextlib.AbstractContextManager[Any]:
+    def differentiable(self, index: int) -> contextlib.AbstractContextManager[Any]:
         """A run of one token takes the layer's decoding kernel, and flash-linear-attention's has no backward."""
-        if not torch.is_grad_enabled():
+        if self.kinds[index] != LINEAR or not torch.is_grad_enabled():
             return contextlib.nullcontext()
         source = sys.modules[type(self.layers[index]).__module__]
         return mock.patch.object(source, "torch_recurrent_gated_delta_rule", source.torch_chunk_gated_delta_rule)

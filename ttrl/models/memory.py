@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ttrl.models.pack import Pack, Run
+from ttrl.models.prompts import Prompt
+
 _GROWTH = 64
 
 
@@ -26,7 +29,8 @@ class KeyValues:
             self.tensors = [keys, values]
             return keys, values
         if self.length > self.tensors[0].shape[2]:
-            self.tensors = [torch.nn.functional.pad(tensor, (0, 0, 0, _GROWTH)) for tensor in self.tensors]
+            more = max(_GROWTH, keys.shape[2])
+            self.tensors = [torch.nn.functional.pad(tensor, (0, 0, 0, more)) for tensor in self.tensors]
         self.tensors[0][:, :, start : self.length] = keys
         self.tensors[1][:, :, start : self.length] = values
         return self.tensors[0][:, :, : self.length], self.tensors[1][:, :, : self.length]
@@ -64,6 +68,7 @@ class Recurrence:
 
 
 Memory = KeyValues | Recurrence
+PackMemory = KeyValues | dict[Run, Recurrence]
 
 
 def join(memories: Sequence[Memory]) -> Memory:
@@ -75,3 +80,22 @@ def join(memories: Sequence[Memory]) -> Memory:
 
 def keep_rows(memory: Memory, rows: Tensor) -> None:
     memory.tensors = [tensor[rows] for tensor in memory.tensors]
+
+
+class LeftPadded:
+    """A row for each of `prompts`, with a copy of what a layer remembers of it."""
+
+    def __init__(self, prompts: Sequence[Prompt], width: int, device: torch.device) -> None:
+        self._prompts, self.width, self._device = prompts, width, device
+        self._unused = [width - len(prompt.ids) for prompt in prompts]
+        self.padding = torch.tensor(self._unused, device=device) if any(self._unused) else None
+        self._slots: dict[Pack, Tensor] = {}
+
+    def memory(self, pack: Pack, kept: PackMemory) -> Memory:
+        if not isinstance(kept, KeyValues):
+            return join([Recurrence(*kept[pack.runs_of[prompt][-1]].tensors) for prompt in self._prompts])
+        if pack not in self._slots:
+            pairs = zip(self._prompts, self._unused, strict=True)
+            rows = [torch.nn.functional.pad(pack.slots(prompt), (unused, 0)) for prompt, unused in pairs]
+            self._slots[pack] = torch.stack(rows).to(self._device)
+        return KeyValues(*(t.transpose(1, 2).flatten(0, 1)[self._slots[pack]].transpose(1, 2) for t in kept.tensors))

@@ -106,3 +106,6 @@ class Pack:
     def slots(self, prompt: Prompt) -> Tensor:
         """Where each token of `prompt` lies in the flattened batch."""
         return torch.cat([self.run_slots(run) for run in self.runs_of[prompt]])
+
+    def last_slots(self, prompts: Iterable[Prompt]) -> Tensor:
+        return torch.stack([self.slots(prompt)[-1] for prompt in prompts])

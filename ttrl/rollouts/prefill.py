@@ -11,7 +11,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ttrl.models.decoder import Decoder, Frame, PackMemory
+from ttrl.models.decoder import Decoder, Frame
+from ttrl.models.memory import PackMemory
 from ttrl.models.pack import Pack
 from ttrl.models.prompts import Prompt
 from ttrl.rollouts.paths import LayerPath
@@ -30,7 +31,7 @@ class Stream:
 
     def last_tokens(self, prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
         """The hidden state at the end of each prompt, and the position that follows it."""
-        slots = torch.stack([self.frame.pack.slots(prompt)[-1] for prompt in prompts])
+        slots = self.frame.pack.last_slots(prompts)
         positions = self.frame.positions[0].flatten()[slots] + 1
         return self.hidden.flatten(0, 1)[slots.to(self.hidden.device)], positions
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ttrl.models.decoder import FULL, Decoder
 from ttrl.models.lean import LeanLayer, Step, can_be_lean
-from ttrl.models.memory import KeyValues, Memory, Recurrence, join, keep_rows
+from ttrl.models.memory import LeftPadded, join, keep_rows
 from ttrl.models.pack import Pack
 from ttrl.models.packed import side_by_side
 from ttrl.models.prompts import Prompt
@@ -82,25 +82,12 @@ class StockSteps:
 
     def __init__(self, decoder: Decoder, branches: Sequence[Branch]) -> None:
         self._decoder, self.head = decoder, decoder.model.get_output_embeddings()
-        lengths = [len(prompt.ids) for _, prompts in branches for prompt in prompts]
-        self._length = max(lengths)
-        padding = torch.tensor([self._length - length for length in lengths], device=decoder.device)
-        self._padding = padding if min(lengths) < self._length else None
-        self._memories = [join(layer) for layer in zip(*(self._unpack(*branch) for branch in branches), strict=True)]
-
-    def _unpack(self, stream: Stream, prompts: Sequence[Prompt]) -> list[Memory]:
-        slots: dict[Pack, Tensor] = {}
-        memories: list[Memory] = []
-        for pack, memory in stream.memories:
-            if isinstance(memory, KeyValues):
-                if pack not in slots:
-                    rows = [torch.nn.functional.pad(pack.slots(p), (self._length - len(p.ids), 0)) for p in prompts]
-                    slots[pack] = torch.stack(rows).to(self._decoder.device)
-                by_row = (t.transpose(1, 2).flatten(0, 1)[slots[pack]].transpose(1, 2) for t in memory.tensors)
-                memories.append(KeyValues(*by_row))
-            else:
-                memories.append(join([Recurrence(*memory[pack.runs_of[prompt][-1]].tensors) for prompt in prompts]))
-        return memories
+        everyone = [prompt for _, prompts in branches for prompt in prompts]
+        self._length = max(len(prompt.ids) for prompt in everyone)
+        self._padding = LeftPadded(everyone, self._length, decoder.device).padding
+        rows = [(stream, LeftPadded(prompts, self._length, decoder.device)) for stream, prompts in branches]
+        parts = [[padded.memory(*kept) for kept in stream.memories] for stream, padded in rows]
+        self._memories = [join(layer) for layer in zip(*parts, strict=True)]
 
     def keep(self, kept: Tensor) -> None:
         self._padding = None if self._padding is None else self._padding[kept]
