@@ -69,7 +69,7 @@ def main() -> None:
     data = parser.parse_args().data
     print("| Work | Size | Seconds | Peak GB | At ten times: seconds | Peak GB |\n|---|--:|--:|--:|--:|--:|")
     for name, work, size in (
-        ("Evaluation, questions", evaluate, 16),
+        ("Evaluation, questions", evaluate, 8),
         ("All but the model, questions", without_a_model, 2000),
         ("Start-up, questions", start_up, 5000),
         ("Reading a reply, characters", read_reply, 100_000),
