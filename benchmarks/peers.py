@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import datasets
 import torch
 import transformers
-from measure import timed
 from trl import GRPOConfig, GRPOTrainer
 
 from ttrl import TrainConfig, extract_answer
@@ -42,8 +42,18 @@ def load_weights(config: TrainConfig) -> LoadedModel:
     return load_model(config.model, prompter_of(config), world().device, config.dtype)
 
 
+class StepClock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
 def train(config: TrainConfig) -> dict[str, Any]:
-    """The same prompts, pixels, precision, adapter and recipe as ours."""
+    """The same prompts, pixels, precision, adapter and recipe as ours. The first step, a warm-up, is not counted."""
     if config.reasoning:
         write_every_token()
     model, questions, wording = load_weights(config), load_questions(config).questions, Wording(bool(config.reasoning))
@@ -67,6 +77,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
         | {"image": q.images[0].load(prompter.max_pixels)}
         for q in questions
     ]
+    clock = StepClock()
     with tempfile.TemporaryDirectory() as folder:
         arguments = GRPOConfig(
             folder,
@@ -88,10 +99,11 @@ def train(config: TrainConfig) -> dict[str, Any]:
             arguments,
             datasets.Dataset.from_list(rows),
             processing_class=processor,
+            callbacks=[clock],
             peft_config=lora_config(model, config.lora_rank, config.lora_alpha, config.lora_dropout or 0.0),
         )
-        seconds = timed(trainer.train)[1]
-    return {"seconds": seconds / trainer.state.global_step, "prompts": trainer.state.global_step}
+        trainer.train()
+    return {"seconds": (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)}
 
 
 def generate(model: LoadedModel, question: Question, wording: Wording, **options: Any) -> list[str]:

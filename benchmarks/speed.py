@@ -4,7 +4,7 @@
     python benchmarks/speed.py --device cuda --random-qwen 2b
 
 The floor is the image encoder plus the decoder's multiplications that cannot be avoided, at the best rate that a bare
-matrix product shows here. Caches start cold, except in the row that says otherwise.
+matrix product shows here, plain or packed. Caches start cold, except in the row that says otherwise.
 """
 
 import argparse
@@ -40,17 +40,22 @@ Result = dict[str, Any]
 def units(config: ttrl.TrainConfig) -> Result:
     """Seconds for an image; and for the decoder's products, by the token in a long batch and in a decoding step."""
     model, question = peers.load_weights(config), load_questions(replace(config, limit=1)).questions[0]
-    weights = [part.weight for part in model.decoder.layers.modules() if isinstance(part, torch.nn.Linear)]
-    head = model.module.get_output_embeddings().weight
+    layers = [part for part in model.decoder.layers.modules() if isinstance(part, torch.nn.Linear)]
+    head = model.module.get_output_embeddings()
 
-    def products(rows: int, matrices: list[torch.Tensor]) -> float:
-        inputs = {width: head.new_ones(rows, width) for width in {matrix.shape[1] for matrix in matrices}}
-        return min(timed(lambda: [(inputs[m.shape[1]] @ m.T).shape for m in matrices])[1] for _ in range(3))
+    def products(rows: int, parts: list[Any]) -> float:
+        inputs = {width: head.weight.new_ones(rows, width) for width in {part.in_features for part in parts}}
+
+        def best(calls: list[Any]) -> float:
+            pairs = [(call, inputs[part.in_features]) for call, part in zip(calls, parts, strict=True)]
+            return min(timed(lambda: [call(given).shape for call, given in pairs])[1] for _ in range(3))
+
+        return min(best(parts), best([model.decoder.packed(part) for part in parts]))
 
     image = min(timed(lambda: ImageEncoder(model.module, model.prompter)(question.images[0]))[1] for _ in range(3))
     length = len(model.prompter.prompt(Wording().chat(question)).ids)
-    token = products(512, weights) / 512
-    return {"image": image, "token": token, "prompt": token * length, "step": products(1, [*weights, head])}
+    token = products(512, layers) / 512
+    return {"image": image, "token": token, "prompt": token * length, "step": products(1, [*layers, head])}
 
 
 def train(config: ttrl.TrainConfig) -> Result:
@@ -121,7 +126,7 @@ def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
         print(f"| {work} | {figures} | {memory} | {ours.get('note', '')} |", flush=True)
 
     def training(work: str, ours: ttrl.TrainConfig, sizes: list[int], floor: float) -> None:
-        peer = alone(peers.train, replace(ours, limit=options.peer_questions, epochs=options.peer_epochs))
+        peer = alone(peers.train, replace(ours, limit=options.peer_questions + 1, epochs=options.peer_epochs))
         for size in sizes:
             result = alone(train, replace(ours, adapt=size))
             row(f"{work}, {size} questions", result, peer["seconds"], unit["image"] / ours.epochs + floor, peer)
@@ -177,7 +182,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=LONG, help="in a long reply")
     parser.add_argument("--questions", type=int, nargs="+", default=[20, 100], help="that ttrl trains on")
     parser.add_argument("--long-questions", type=int, default=3, help="that it trains on with long replies")
-    parser.add_argument("--peer-questions", type=int, default=3, help="that the peer trains on; it caches nothing")
+    parser.add_argument("--peer-questions", type=int, default=3, help="that the peer is timed on; it caches nothing")
     parser.add_argument("--peer-epochs", type=int, default=1)
     parser.add_argument("--pool-questions", type=int, default=3)
     parser.add_argument("--photos", type=int, default=64, help="that predict labels")

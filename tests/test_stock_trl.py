@@ -16,7 +16,7 @@ from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.pools import Pool
 from ttrl.rollouts.types import Sampling
 from ttrl.rollouts.wording import Wording
-from ttrl.training import recipe, scoring
+from ttrl.training import recipe, scoring, token_scores
 from ttrl.training.groups import GroupSampler, Visit
 from ttrl.training.sampled import SampledTrainer
 
@@ -122,7 +122,7 @@ def test_small_packs_and_chunked_logits_change_no_score(checkpoint, tmp_path, mo
         return scores, torch.autograd.grad(scores.sum(), [p for p in model.module.parameters() if p.requires_grad])
 
     expected = scores_and_gradient()
-    monkeypatch.setattr(scoring, "_LOGIT_ROWS", 2)
+    monkeypatch.setattr(token_scores, "_LOGIT_ROWS", 2)
     monkeypatch.setattr(scoring, "_batches", lambda items: ([item] for item in items))
     torch.testing.assert_close(scores_and_gradient(), expected, atol=1e-3, rtol=1e-3)
 

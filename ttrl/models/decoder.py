@@ -56,9 +56,9 @@ class Decoder:
         if unknown := set(self.kinds) - {FULL, SLIDING, LINEAR}:
             raise unknown_layout(model.config, f"it has {unknown.pop()} layers")
         self._rotary_by_kind = "layer_type" in inspect.signature(self._rotary.forward).parameters
-        self.packed = PackedWeights(self.layers, model.get_output_embeddings())
         self.image_token = model.config.image_token_id if family.sees_images else None
         self.device, self.dtype = model.device, self._text.embed_tokens.weight.dtype
+        self.packed = PackedWeights(self.dtype, self.layers, model.get_output_embeddings())
 
     def frame(self, prompts: Iterable[Prompt]) -> Frame:
         pack = Pack(prompts, self.image_token)
@@ -173,6 +173,10 @@ class Decoder:
         return flat.index_copy(0, torch.cat(slots), torch.cat(outputs)).view_as(hidden), states
 
     def logits(self, hidden: Tensor, head: Product | None = None) -> Tensor:
-        logits = (head or self.model.get_output_embeddings())(self._norm(hidden)).float()
+        return self.narrow_logits(hidden, head).float()
+
+    def narrow_logits(self, hidden: Tensor, head: Product | None = None) -> Tensor:
+        """In the precision that they come in."""
+        logits = (head or self.model.get_output_embeddings())(self._norm(hidden))
         cap = getattr(self.config, "final_logit_softcapping", None)
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return cap * torch.tanh(logits.float() / cap) if cap else logits

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ttrl.data.images import Picture
 from ttrl.lru import Lru
+from ttrl.models.attention import steady_attention
 from ttrl.models.prompts import Prompter
 from ttrl.models.store import Store
 
@@ -71,6 +72,7 @@ class ImageEncoder:
         return digest.hexdigest()
 
     @torch.no_grad()
+    @steady_attention()
     def _encode(self, picture: Picture) -> dict[str, Tensor]:
         # One image a call: its features then never depend on what shared its batch, so a resumed run sees the same.
         expansion, pixels = self._prompter.processed(picture)

@@ -8,20 +8,15 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ttrl.errors import UserError
+from ttrl.models.attention import steady_attention
 from ttrl.models.check import check_against_stock
 from ttrl.models.decoder import Decoder
 from ttrl.models.encoder import ImageEncoder
 from ttrl.models.families import family_of
 from ttrl.models.prompts import Prompter
 from ttrl.models.store import Store
-
-
-def steady_attention() -> contextlib.AbstractContextManager[Any]:
-    """Without cuDNN's kernel, which builds a graph for every new shape. Nearly each of our calls has one."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @dataclass

@@ -18,7 +18,7 @@ from ttrl.rollouts.prefill import Stream
 Branch = tuple[Stream, Sequence[Prompt]]
 Call = Callable[[int, Tensor], Tensor]  # of a layer, by its index. Each call of a step takes the next memory
 
-_STEPS_BEFORE_PACKING = 16  # a run of short answers never pays for it
+_STEPS_BEFORE_PACKING = 8  # a run of short answers never pays for it
 
 
 def steps_for(decoder: Decoder, branches: Sequence[Branch], capacity: int) -> "LeanSteps | StockSteps":
@@ -56,7 +56,7 @@ class LeanSteps:
 
     def begin(self, positions: Tensor) -> Call:
         decoder = self._decoder
-        if self._step == _STEPS_BEFORE_PACKING and decoder.packed.are_possible:
+        if self._step == _STEPS_BEFORE_PACKING:
             self._use(decoder.packed)
         cos, sin = decoder.rotations(positions[None, :, None])[FULL]
         step, memories = Step.of(cos, sin, mask_of_step(self._step, decoder.device)), iter(self._memories)

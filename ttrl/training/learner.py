@@ -93,8 +93,9 @@ def learn(
     commonest = _commonest_share(questions, survey.votes)
 
     def probe(step: int) -> guard.Vitals | None:
-        if not recipe.guard:  # one question still shows whether the logits are finite
-            guard.probe(policies.current, questions[: min(step, 1)])
+        if not recipe.guard:  # one token still shows whether the logits are finite
+            brief = replace(policies.current, wording=replace(wording, max_new_tokens=1))
+            guard.probe(brief, questions[: min(step, 1)])
             return None
         vitals = guard.probe(policies.current if step else policies.initial, questions)
         # Where the first vote finds one class commonest, learning that is no collapse.

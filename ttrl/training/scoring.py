@@ -12,12 +12,12 @@ from ttrl.models.decoder import Decoder, Frame
 from ttrl.models.likelihood import branches, reply_logprobs
 from ttrl.models.prompts import Prompt
 from ttrl.models.tails import tail_states
+from ttrl.training.token_scores import token_scores
 
 Completion = tuple[Prompt, tuple[int, ...]]
 
 _PACK_TOKENS = 4096  # a pack's mask grows with the square of its length
 _LONG_TOKENS = 384  # of a pack's replies. From here on, they are better read apart from its tree
-_LOGIT_ROWS = 256
 _ACTIVATION_BYTES_PER_UNIT = 200  # for one hidden unit of one token in one layer, with LoRA and its dropout
 _MOST_CPU_ACTIVATIONS = 6 << 30  # a container may have far less memory than its host shows
 
@@ -47,7 +47,7 @@ def score(
             slots = [frame.pack.slots(prompt.extended(ids))[-len(ids) - 1 :] for prompt, ids in tails]
             states = hidden[torch.cat(slots).to(decoder.device)]
         targets = torch.tensor([token for _, ids in batch for token in ids], device=decoder.device)
-        values = _token_scores(decoder, states, targets, temperature)
+        values = token_scores(decoder, states, targets, temperature)
         scores.update(zip(batch, values.split([len(ids) for _, ids in batch]), strict=True))
     return [scores[item] if item[1] else torch.zeros(0, 2, device=decoder.device) for item in completions]
 
@@ -107,15 +107,3 @@ def _hidden_states(decoder: Decoder, frame: Frame, checkpointing: bool) -> Tenso
     for index in range(len(decoder.layers)):
         hidden = checkpoint(layer, index, hidden, use_reentrant=False) if checkpointing else layer(index, hidden)
     return hidden
-
-
-def _token_scores(decoder: Decoder, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-        logprobs = (decoder.logits(hidden) / temperature).log_softmax(-1)
-        return torch.stack([logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)], dim=1)
-
-    if len(targets) <= _LOGIT_ROWS:
-        return chunk(hidden, targets)
-    # Long completions would otherwise keep a row of logits for every token until the backward pass.
-    parts = zip(hidden.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True)
-    return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])

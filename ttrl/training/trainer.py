@@ -13,7 +13,8 @@ from transformers import PrinterCallback, ProgressCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from ttrl.lru import Lru
-from ttrl.models.load import LoadedModel, steady_attention
+from ttrl.models.attention import steady_attention
+from ttrl.models.load import LoadedModel
 from ttrl.rollouts.types import Entry
 from ttrl.seeds import derive_seed
 from ttrl.training.groups import Visit
