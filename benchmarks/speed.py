@@ -181,7 +181,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["choices", "paths", "replies", "long", "predict"])
     parser.add_argument("--tokens", type=int, default=LONG, help="in a long reply")
     parser.add_argument("--questions", type=int, nargs="+", default=[20, 100], help="that ttrl trains on")
-    parser.add_argument("--long-questions", type=int, default=3, help="that it trains on with long replies")
+    parser.add_argument("--long-questions", type=int, default=8, help="that it trains on with long replies")
     parser.add_argument("--peer-questions", type=int, default=3, help="that the peer is timed on; it caches nothing")
     parser.add_argument("--peer-epochs", type=int, default=1)
     parser.add_argument("--pool-questions", type=int, default=3)
