@@ -1,4 +1,4 @@
-"""Time and peak memory at ten times the questions, and at ten times the reply's length.
+"""Time and peak memory at ten times the questions, the pool and the reply's length.
 
 python benchmarks/scale.py --data FLOWERS/questions.jsonl
 """
@@ -12,6 +12,7 @@ from typing import Any
 from measure import alone, timed
 
 import ttrl
+from ttrl.answers import group_answers
 from ttrl.data.load import load_questions
 from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out
@@ -24,6 +25,25 @@ def evaluate(data: str, count: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         summary = ttrl.evaluate(data=data, limit=count, output=folder, wandb="off", cache_gb=0)
     return {"seconds": summary["seconds"]["rollouts"]}
+
+
+def unreadable(*_: object) -> None:
+    """A reader that sends every reply to repair."""
+
+
+def long_pool(data: str, tokens: int) -> dict[str, Any]:
+    import peers  # here, so that TRL adds to no other row's memory
+
+    peers.write_every_token()
+    with tempfile.TemporaryDirectory() as folder:
+        pool = {"n": 16, "reasoning": True, "max_new_tokens": tokens, "reader": "scale:unreadable"}
+        summary = ttrl.evaluate(data=data, limit=1, output=folder, wandb="off", cache_gb=0, **pool)
+    return {"seconds": summary["seconds"]["rollouts"]}
+
+
+def latex_vote(_: str, count: int) -> dict[str, Any]:
+    group_answers([r"\sqrt{4}", "2"])  # starts the checker
+    return {"seconds": timed(lambda: group_answers(rf"\frac{{\sqrt{{{n}}}}}{{7}}" for n in range(count)))[1]}
 
 
 class Guesser:
@@ -70,6 +90,8 @@ def main() -> None:
     print("| Work | Size | Seconds | Peak GB | At ten times: seconds | Peak GB |\n|---|--:|--:|--:|--:|--:|")
     for name, work, size in (
         ("Evaluation, questions", evaluate, 8),
+        ("A pool of 16 with repair, tokens in each", long_pool, 205),
+        ("A vote on distinct LaTeX, answers", latex_vote, 16),
         ("All but the model, questions", without_a_model, 2000),
         ("Start-up, questions", start_up, 5000),
         ("Reading a reply, characters", read_reply, 100_000),
