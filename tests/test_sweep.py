@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import plain
 import pytest
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 from sacrebleu.metrics import BLEU
 
 import ttrl
+from ttrl import journal
+from ttrl.models.encoder import ImageEncoder
 from ttrl.statistics import diversity, over_seeds
 
 
@@ -55,8 +58,27 @@ def test_a_sweep_survives_a_stop_and_a_refusal_and_ends_in_a_table(small, monkey
     )
     assert Path("sweep/gain.png").read_bytes()[1:4] == b"PNG" and Path("sweep/gain.pdf").read_bytes()[:4] == b"%PDF"
     capsys.readouterr()
-    plain.main("compare", "sweep")
-    assert "Arm" in (printed := capsys.readouterr().out) and "McNemar" not in printed
+    for width in (200, 60):
+        monkeypatch.setenv("COLUMNS", str(width))
+        plain.main("compare", "sweep")
+        printed = capsys.readouterr().out
+        assert arch["arm"] in printed and "McNemar" not in printed and ("\n  Gain: " in printed) == (width == 60)
+
+
+def test_the_arm_that_fills_the_cache_is_not_charged_for_it(small, monkeypatch):
+    now, encode = [0.0], ImageEncoder._encode
+
+    def slowly(*given):
+        now[0] += 1000
+        return encode(*given)
+
+    monkeypatch.setattr(ImageEncoder, "_encode", slowly)
+    monkeypatch.setattr(journal, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setenv("TTRL_CACHE", str(Path("cache").resolve()))
+    base = small | {"limit": 6, "adapt": 2, "epochs": 1, "preflight": False, "cache_gb": 1}
+    plain.main(*write_sweep("train", base, {"lora_rank": [2, 4]}))
+    assert [plain.summary_of(f"sweep/lora_rank-{rank}")["seconds"]["images"] > 0 for rank in (2, 4)] == [True, False]
+    assert [arm["training_seconds"] for arm in json.loads(Path("sweep/comparison.json").read_text())["arms"]] == [0, 0]
 
 
 def test_an_evaluation_sweep_shares_a_wandb_group_and_refuses_a_changed_run(quick):

@@ -143,6 +143,7 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         current, initial, publish = engines.for_training(model, _with_adapter(session, model))
     ranked = recipe.is_wide and functions.traits_of(recipe.reward).answer_only
     policies = Policies(session.policy(current, ranked), session.policy(initial, ranked), publish)
+    model.decoder.encoder.timing = lambda: journal.timing("images")
     pool = session.pool(policies.initial, config.votes or recipe.size, adapt)
 
     if journal.progress.training:
@@ -155,6 +156,7 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         journal.commit(
             training=outcome, ranked=policies.current.wording.closed, control=functions.traits_of(recipe.reward).control
         )
+    model.decoder.encoder.timing = contextlib.nullcontext  # scoring is no part of training's cost
     in_order = list({question.id: question for question in (*adapt, *held_out, *questions)}.values())
     voting = {question.id for question in held_out or adapt} if config.base_vote else set()
     consultation = Consultation(recipe.consult, policies.current.wording, questions) if recipe.is_wide else None

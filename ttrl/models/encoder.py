@@ -1,6 +1,8 @@
 """The frozen image encoder, behind bounded caches in memory and on disk."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +37,7 @@ class Encoding:
 class ImageEncoder:
     def __init__(self, model: Any, prompter: Prompter, store: Store | None = None) -> None:
         self._model, self._prompter, self._store = model, prompter, store
+        self.timing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.forget()
 
     def forget(self) -> None:
@@ -46,11 +49,12 @@ class ImageEncoder:
         return self.cache.get(picture.digest, lambda: self._fetch(picture))
 
     def _fetch(self, picture: Picture) -> Encoding:
-        key = f"{self._identity}-{picture.digest}" if self._store else ""
-        if not (tensors := self._store.read(key) if self._store else None):
-            tensors = self._encode(picture)
-            if self._store:
-                self._store.write(key, tensors)
+        with self.timing():
+            key = f"{self._identity}-{picture.digest}" if self._store else ""
+            if not (tensors := self._store.read(key) if self._store else None):
+                tensors = self._encode(picture)
+                if self._store:
+                    self._store.write(key, tensors)
         self._prompter.expansions.put(picture.digest, bytes(tensors["expansion"].numpy()).decode())
         features, *deepstack = tensors["levels"].to(self._model.device)
         return Encoding(features, tuple(deepstack), tensors.get("grid"), tensors["look"])

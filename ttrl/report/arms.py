@@ -59,9 +59,14 @@ def _arm(label: str, runs: Sequence[Records]) -> dict[str, Any]:
         gains = [{name: new[name] - old[name] for name in new} for old, new in zip(before, after, strict=True)]
         arm["before"], arm["gain_by_seed"] = over_seeds(before)[0], [fmean(gain.values()) for gain in gains]
         arm["gain"], arm["gain_interval"] = over_seeds(gains)
-    arm["training_seconds"] = fmean(sum(run.state.seconds.get(p, 0.0) for p in _TRAINING_PHASES) for run in runs)
+    arm["training_seconds"] = fmean(_training_seconds(run.state.seconds) for run in runs)
     outcomes = [run.progress.training for run in runs if run.progress.training]
     return arm | {"updates": fmean(one.updates for one in outcomes), "stopped": sum(bool(o.stopped) for o in outcomes)}
+
+
+def _training_seconds(seconds: dict[str, float]) -> float:
+    """Without the images: the first arm would pay for them, and the others find them in the cache."""
+    return sum(seconds.get(phase, 0.0) for phase in _TRAINING_PHASES) - seconds.get("images", 0.0)
 
 
 def _coverage(runs: Sequence[Records]) -> list[dict[str, float]]:

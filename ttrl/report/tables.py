@@ -36,6 +36,8 @@ GLOSSARY = {
     "Fixed, broken": "Wrong before and right after, or the reverse. In an evaluation, before is the first reply.",
 }
 
+_PARTS_OF_PHASES = {"guard": "guard, within train", "images": "images, within screen, vote and train"}
+
 
 @dataclass(frozen=True)
 class Table:
@@ -198,7 +200,7 @@ def details(summary: Summary) -> list[Table]:
         Table(
             "Time",
             ["Phase", "Seconds"],
-            [[name.replace("guard", "guard, within train"), f"{s:.1f}"] for name, s in summary["seconds"].items() if s],
+            [[_PARTS_OF_PHASES.get(name, name), f"{s:.1f}"] for name, s in summary["seconds"].items() if s],
         )
     )
     return [table.without_blanks() for table in tables if table.rows]

@@ -15,6 +15,7 @@ def _say(text: str) -> None:
 
 
 def _print_table(table: Table) -> None:
+    console = rich.console.Console(markup=False, emoji=False, highlight=False)
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for number, name in enumerate(table.header):
         grid.add_column(
@@ -22,8 +23,17 @@ def _print_table(table: Table) -> None:
         )
     for row in table.rows:
         grid.add_row(*map(printable, row))
-    _say(f"\n{table.title}" if table.header[0] else "")
-    rich.console.Console(markup=False, emoji=False, highlight=False).print(grid)
+    if (
+        len(table.header) > 2
+        and console.measure(grid, options=console.options.update_width(10**6)).maximum > console.width
+    ):
+        # Squeezed columns would break names and intervals apart.
+        for name, *cells in table.rows:
+            named = zip(table.header[1:], cells, strict=True)
+            _say("\n".join([f"\n{name}", *(f"  {column}: {cell}" for column, cell in named if cell)]))
+    else:
+        _say(f"\n{table.title}" if table.header[0] else "")
+        console.print(grid)
     if table.note:
         _say(table.note)
 
