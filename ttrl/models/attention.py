@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as fused
 
 from ttrl.models.shared import additive
 
-# The fused kernel has fast bf16 code only for AMX. On other bf16 CPUs, two plain products take under half its time.
+# The fused kernel has fast bf16 code only for AMX. On other bf16 CPUs, two plain products beat it.
 PRODUCTS_ARE_FASTER = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 _FEWEST_SCORES, _MOST_SCORES = 1 << 15, 1 << 24  # in one row of a batch
 _SCORES_AT_ONCE = 1 << 20  # these stay in the CPU's cache
