@@ -38,6 +38,6 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _kept(shape: torch.Size, chance: float) -> Tensor:
-    """Dropout's mask, from raw bits: torch's own draw is slow on a CPU. Its seed is torch's, so a recomputation agrees."""
+    """Dropout's mask, which torch draws slowly on a CPU. Its seed is torch's, so a recomputation agrees."""
     bits = numpy.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-shape.numel() // 4)).view("uint16")
     return torch.from_numpy(bits[: shape.numel()] >= int(chance * (1 << 16))).view(shape)
