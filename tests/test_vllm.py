@@ -129,7 +129,13 @@ def test_a_prompt_sent_as_text_gives_the_same_reply(local, remote, monkeypatch):
 
 @served
 def test_predict_ranks_names_on_the_server():
-    assert len(ttrl.predict(**REMOTE, limit=2, ask="names")) == 2
+    task = REMOTE | {"limit": 10, "question": "What is drawn?", "choices": ["circle", "square", "red cross"]}
+    task |= {"data": [question.images[0].load(10**6) for question in load_questions(DataConfig("demo", 10)).questions]}
+    remote = ttrl.predict(**task, output="remote")
+    local = ttrl.predict(**task | {"engine": "transformers", "vllm_url": None, "dtype": "float32"})
+    assert "caption" in Path("remote/evidence.jsonl").read_text()
+    assert [p.answer for p in remote] == [p.answer for p in local]
+    assert [p.confidence for p in remote] == pytest.approx([p.confidence for p in local], abs=0.02)
 
 
 @served
