@@ -29,6 +29,14 @@ def load(folder, device="cpu", dtype="float32", **settings):
     return load_model(folder, load_prompter(folder, **{"max_pixels": 2048} | settings), torch.device(device), dtype)
 
 
+def move_adapter(module):
+    """A new adapter is zero, which would hide the KL term and half of the gradients."""
+    torch.manual_seed(1)
+    for name, weight in module.named_parameters():
+        if "lora_" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+
+
 def policy(engine, *settings):
     return Policy(CheckedEngine(engine), *settings)
 

@@ -73,9 +73,7 @@ def test_token_scores_and_their_gradient_equal_autograds(checkpoint, monkeypatch
 def with_moved_adapter(folder, dtype="float32", dropout=0.0):
     model = plain.load(folder, dtype=dtype)
     adapters.add_adapter(model, 4, 8, dropout, 0)
-    for name, weight in model.module.named_parameters():
-        if "lora_B" in name:
-            weight.data.normal_(0, 0.5)
+    plain.move_adapter(model.module)
     return model
 
 

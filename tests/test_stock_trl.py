@@ -29,14 +29,6 @@ def with_new_adapter(folder):
     return model
 
 
-def move_adapter(module):
-    """A new adapter is zero, which would hide the KL term and half of the gradients."""
-    torch.manual_seed(1)
-    for name, weight in module.named_parameters():
-        if "lora_" in name:
-            torch.nn.init.normal_(weight, std=0.1)
-
-
 def loss_and_gradients(trainer, batch):
     trainer.current_gradient_accumulation_steps = 1
     trainer.model.train()
@@ -66,7 +58,7 @@ def test_logprobs_loss_and_gradients_equal_stock_trl(checkpoint, tmp_path, famil
     arguments = recipe.build_arguments(recipe.Recipe(groups.reward, GROUP, grpo=batch_size), tmp_path)
     rollouts = []
     ours = SampledTrainer(groups, model, arguments, [Visit(q, 0) for q in questions], rollouts.extend, checkpointing)
-    move_adapter(ours.model.train())
+    plain.move_adapter(ours.model.train())
     batch = ours._generate_and_score_completions([row for row in ours.train_dataset for _ in range(GROUP)])
 
     reference = plain.load(checkpoint(family), max_pixels=1024)
@@ -89,7 +81,7 @@ def test_logprobs_loss_and_gradients_equal_stock_trl(checkpoint, tmp_path, famil
     )
     if checkpointing:
         stock.model.activation_checkpointing_enable()
-    move_adapter(stock.model.train())
+    plain.move_adapter(stock.model.train())
     rows = [
         {"prompt": [{"role": "user", "content": chat.turns[0]}]}
         | ({"images": [image.load(1024) for image in chat.images]} if chat.images else {})
@@ -113,7 +105,7 @@ def test_logprobs_loss_and_gradients_equal_stock_trl(checkpoint, tmp_path, famil
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3.5"])
 def test_small_packs_and_chunked_logits_change_no_score(checkpoint, tmp_path, monkeypatch, family):
     model = with_new_adapter(checkpoint(family))
-    move_adapter(model.module)
+    plain.move_adapter(model.module)
     prompts = [model.prompter.prompt(Wording().chat(q), q.id) for q in plain.mixed_questions(model, tmp_path)]
     completions = [(prompt, ids) for prompt in prompts for ids in ((70, 71, 72), (70, 73), (), (70, 73))]
 
@@ -130,7 +122,7 @@ def test_small_packs_and_chunked_logits_change_no_score(checkpoint, tmp_path, mo
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_long_replies_score_apart_as_they_do_in_one_tree(checkpoint, tmp_path, monkeypatch, family):
     model = with_new_adapter(checkpoint(family))
-    move_adapter(model.module)
+    plain.move_adapter(model.module)
     prompts = [model.prompter.prompt(Wording().chat(q), q.id) for q in plain.mixed_questions(model, tmp_path)]
     replies = [tuple(70 + at * length % 9 for at in range(length)) for length in (1, 2, 11, 13, 70)]
     completions = [(prompt, ids) for prompt in prompts for ids in (*replies, (70, 73))]

@@ -46,11 +46,8 @@ def by_products(
         return fused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     is_plain = query.is_cpu and query.dtype == torch.bfloat16 and query.dim() == 4 and not dropout_p
-    if not (
-        is_plain
-        and len(query) == len(key)
-        and _FEWEST_SCORES <= query.shape[1:3].numel() * key.shape[2] <= _MOST_SCORES
-    ):
+    is_worth_it = is_plain and _FEWEST_SCORES <= query.shape[1:3].numel() * key.shape[2] <= _MOST_SCORES
+    if not is_worth_it or len(query) != len(key):
         return fall_back()
     (count, heads, length, size), (groups, width) = query.shape, key.shape[1:3]
     mask = torch.ones(length, width, dtype=torch.bool).tril() if is_causal else attn_mask
@@ -64,7 +61,7 @@ def by_products(
             if scores.detach().amax(-1).abs().max() > _LARGEST_SCORE:
                 return fall_back()
             if mask is not None:
-                hidden = mask[row, at * step * share : (at + 1) * step * share]
-                scores = (scores.view_as(hidden) + hidden).view_as(scores)
+                masked = mask[row, at * step * share : (at + 1) * step * share]
+                scores = (scores.view_as(masked) + masked).view_as(scores)
             mixed.append(scores.softmax(-1) @ values)
     return torch.cat(mixed).view(count, heads, length, -1)
