@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import csv
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -216,3 +218,33 @@ def with_and_without_gold(rows):
     }
     assert versions["scrambled"] != rows
     return versions
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_rows(path, rows, columns=None):
+    with Path(path).open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, columns or list(rows[0]), extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def snippet_of(folder):
+    """What the code on a model card defines."""
+    (code,) = re.findall(r"^```python\n(.*?)^```", Path(folder, "README.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert "ttrl" not in re.sub(r"'.*'", "", code)
+    names = {}
+    with contextlib.chdir(folder):
+        exec(code, names)
+    return names
+
+
+def refusal(capsys, *words):
+    with pytest.raises(SystemExit) as stop:
+        main(*words)
+    assert stop.value.code == 1
+    return capsys.readouterr().err

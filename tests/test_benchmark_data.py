@@ -127,6 +127,12 @@ def test_a_benchmarks_odd_rows_do_not_stop_it():
     assert [gold.accepted for gold in data.key.values()] == [("C",), ("Half",)]
 
 
+def test_an_image_that_is_an_option_and_a_row_that_cannot_be_read_do_not_stop_a_benchmark(caplog):
+    texts = ["Which?\nOptions: A: <image 1>, B: none", "Which?\nOptions: A: , B: none", "Which?\nOptions: A: x, B: y"]
+    data = load("mmstar", [ASKED | {"index": at, "question": text, "answer": "A"} for at, text in enumerate(texts)])
+    assert [q.choices for q in data.questions] == [("[image 1]", "none"), ("x", "y")] and "row 2" in caplog.text
+
+
 def test_names_are_found_in_any_spelling():
     names = ["CVBench", "A-OKVQA", "AIME 2024", "lmms-lab/ai2d", "lmms-lab-encoder/ai2d", "flowers"]
     assert list(map(find_benchmark, names)) == ["cv-bench", "a-okvqa", "aime-2024", "ai2d", "ai2d", None]

@@ -11,11 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from ttrl.commands.parsing import from_arguments
+from ttrl.data.classes import read_classes
 from ttrl.data.gold import accepted_answers
 from ttrl.data.kinds import asks_for_a_number
 from ttrl.data.listings import find_listing, split_options
 from ttrl.data.load import load_questions
-from ttrl.data.options import parse_cells, read_choices
+from ttrl.data.options import parse_cells
 from ttrl.data.settings import IN_MEMORY, DataConfig
 from ttrl.errors import UserError
 
@@ -407,31 +409,16 @@ def test_the_description_says_what_was_understood():
     [["robin,", "blue", "jay,", "wren"], ["robin,blue", "jay,", "wren,"], ["robin", ",", "blue jay", ",", "wren"]],
 )
 def test_choices_that_a_shell_cut_at_the_spaces(words):
-    assert column("choices", {"image": "a.png"}, question="Which?", choices=words) == [["robin", "blue jay", "wren"]]
-    assert read_choices(["Paris, France", "Rome, Italy"]) == ["Paris, France", "Rome, Italy"]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeffrobin\r\n\r\n blue jay \r\nwren",
-        "robin, blue jay, wren\n",
-        "0 robin\n1 blue jay\n2 wren\n",
-        '"robin",\n"blue jay",\n"wren"\n',
-        '["robin", "blue jay", "wren"]',
-    ],
-)
-def test_choices_from_a_file(text):
-    Path("birds.txt").write_bytes(text.encode())
-    assert read_choices(["birds.txt"]) == ["robin", "blue jay", "wren"]
+    for typed, meant in ((words, ["robin", "blue jay", "wren"]), [["Paris, France", "Rome, Italy"]] * 2):
+        assert from_arguments(DataConfig, ["--choices", *typed]).values["choices"] == meant
 
 
 def test_a_file_of_choices_has_its_limits():
     with pytest.raises(UserError, match="no file birds.txt"):
-        read_choices(["birds.txt"])
+        read_classes(["birds.txt"])
     Path("birds.txt").write_text("".join(f"bird {number}\n" for number in range(1000)))
     assert column("answer", {"image": "a.png", "label": "bird_26"}, question="?", choices=["birds.txt"]) == [["AA"]]
     for content, message in ((b"a\n" * 1001, "2 to 1,000"), (b"\n", "2 to 1,000"), (b"m\xe9sange\nb", "not UTF-8")):
         Path("birds.txt").write_bytes(content)
         with pytest.raises(UserError, match=message):
-            read_choices(["birds.txt"])
+            read_classes(["birds.txt"])

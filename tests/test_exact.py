@@ -131,10 +131,17 @@ def test_a_step_split_over_accumulation_gives_the_same_adapter(small):
         assert (lora_b("whole") - lora_b(name)).norm() < 0.02 * lora_b("whole").norm()
 
 
-@pytest.mark.parametrize("reward", ["frequency", "gated", "frozen", "random", "gold"])
+@pytest.mark.parametrize("reward", ["frequency", "gated", "random", "gold"])
 def test_each_reward_of_the_answer_has_an_exact_gradient(small, reward):
     summary = ttrl.train(
-        **small, limit=3, epochs=2, guard=False, reward=reward, min_agreement=0.1, revote=True, output="run"
+        **small,
+        limit=3,
+        epochs=2,
+        guard=False,
+        reward=reward,
+        min_agreement=0.1,
+        revote=reward in ("frequency", "gated"),
+        output="run",
     )
     assert (
         summary["gradient"] == "exact" and lora_b("run").any() and summary["control"] == (reward in ("random", "gold"))
@@ -156,3 +163,31 @@ def test_a_reward_that_declares_nothing_is_sampled_and_still_sees_the_wide_vote(
     rows = [row for row in read_lines("run/rollouts.jsonl") if row["phase"] == "train"]
     assert summary["gradient"] == "sampled" and lora_b("run").any()
     assert {row["path"] for row in rows if row["weight"]} == {"wide vote"}
+
+
+def test_the_gate_reads_a_winners_share_of_all_the_classes(small):
+    names = [a + b for a in "abcdefgh" for b in "stuvw"]
+    task = small | {"data": sorted(Path("data").glob("*.png"))[:4], "question": "What?", "choices": names}
+    votes = ttrl.predict(**task, output="labels")
+    leading = [sum(row["shares"].values()) for row in read_lines("labels/predictions.jsonl")]
+    bar = max(one.confidence for one in votes) + 0.01
+    assert any(one.confidence / mass > bar for one, mass in zip(votes, leading, strict=True)), "five shares would pass"
+    summary = ttrl.train(**task, reward="gated", min_agreement=bar, epochs=1, guard=False, preflight=False)
+    assert summary["training"]["updates"] == 0
+
+
+def test_frozen_and_revote_take_effect_or_are_refused(small):
+    summary = ttrl.train(**small, limit=2, epochs=1, guard=False, preflight=False, reward="frozen")
+    assert (summary["gradient"], summary["consult"]) == ("sampled", "none")
+    for idle in ({"reward": "frozen", "consult": "auto"}, {"revote": True, "ask": "letters", "consult": "none"}):
+        with pytest.raises(ttrl.UserError, match="frozen already|--revote has no effect"):
+            ttrl.train(**small | idle)
+
+
+@pytest.mark.parametrize("ask", ["names", "letters"])
+def test_trainings_sheet_is_that_of_predict_and_its_summary_names_the_voters_that_it_had(small, tmp_path, ask):
+    small |= {"data": write_questions(tmp_path / "many", 44)}
+    summary = ttrl.train(**small, ask=ask, guard=False, preflight=False, grpo={"max_steps": 2}, output="run")
+    assert "neighbours" not in summary["consult"] and "neighbours" in summary["labels_consult"]
+    rows, labels = plain.rows_of("run/predictions.csv"), ttrl.predict(**small, adapter="run")
+    assert [float(row["confidence"]) for row in rows] == pytest.approx([one.confidence for one in labels], abs=1e-3)

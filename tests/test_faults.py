@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from conftest import read_lines, write_lines
+from plain import refusal
 from safetensors.torch import load_file, save_file
 
 import ttrl
@@ -20,12 +21,6 @@ from ttrl.training import exact, sampled
 
 BRIEF = {"limit": 6, "adapt": 4, "epochs": 2, "check_every": 2, "guard": False, "preflight": False, "batch_size": 2}
 WAYS = [{}, {"ask": "letters", "consult": "none"}]
-
-
-def refusal(capsys, *words):
-    with pytest.raises(SystemExit):
-        plain.main(*words)
-    return capsys.readouterr().err
 
 
 @pytest.mark.parametrize("way", WAYS)

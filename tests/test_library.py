@@ -2,6 +2,8 @@
 
 import copy
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import datasets
@@ -102,6 +104,35 @@ def test_after_train_the_callers_model_is_adapted_and_a_second_run_starts_afresh
     assert Path("saved/adapter_config.json").exists()
     model.disable_adapters()
     torch.testing.assert_close(logits(model), untrained)
+
+
+def test_a_refused_call_leaves_the_adapter_of_an_earlier_one(held, photos):
+    ttrl.train(data=photos, **held | ASK | BRIEF, output="run")
+    before, adapted = portrait(held["model"]), logits(held["model"])
+    for fault in ({"output": "run"}, {"reward": "gold"}, {"choices": ["tan", "Tan"]}):
+        with pytest.raises(ttrl.UserError):
+            ttrl.train(data=photos, **held | ASK | BRIEF | fault)
+        assert portrait(held["model"]) == before and torch.equal(logits(held["model"]), adapted)
+
+
+def test_a_call_says_what_it_understood_and_leaves_random_states_and_logging_alone(checkpoint, photos):
+    script = f"""
+import logging, random, huggingface_hub, numpy, torch, transformers, ttrl
+def state():
+    loggers = [(one.level, list(one.handlers)) for one in map(logging.getLogger, ("", "ttrl", "transformers"))]
+    bars = transformers.logging.is_progress_bar_enabled(), huggingface_hub.utils.are_progress_bars_disabled()
+    draws = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    return loggers, bars, draws, torch.get_num_threads()
+before, settings = state(), {ASK | {"data": "photos", "model": checkpoint(), "threads": 2}!r}
+ttrl.predict(**settings), ttrl.train(**settings, **{BRIEF!r})
+try:
+    ttrl.train(**settings, reward="gold")
+except ttrl.UserError:
+    assert state() == before
+    print("as it was")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.endswith("as it was\n") and "4 questions" in done.stderr and "'Red', 'Green'" in done.stderr
 
 
 def test_a_callers_own_peft_model_is_trained_on(held, photos):

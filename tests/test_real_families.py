@@ -6,10 +6,11 @@ from pathlib import Path
 
 import plain
 import pytest
+import safetensors.torch
 import tiny
 import torch
 import transformers
-from conftest import COLOURS, write_questions
+from conftest import COLOURS, save_noise, write_questions
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import ttrl
@@ -135,9 +136,11 @@ def test_a_second_run_takes_its_encodings_from_the_disk(small, checkpoint, tmp_p
 
     first = encoded(cache_gb=0)
     assert not Path("cache").exists() and first[1:] == (3, 3) and encoded() == first and encoded() == (first[0], 0, 0)
-    for entry in store.cache_folder().iterdir():
-        entry.write_bytes(entry.read_bytes()[:100])
-    assert encoded() == first, "a damaged entry is made anew"
+    foreign = safetensors.torch.save({"other": torch.ones(2)})
+    for damage in (lambda old: old[:100], lambda old: old[:-200] + bytes(200), lambda old: foreign):
+        for entry in store.cache_folder().iterdir():
+            entry.write_bytes(damage(entry.read_bytes()))
+        assert encoded() == first, "a damaged entry is made anew"
     model = transformers.AutoModelForImageTextToText.from_pretrained(settings["model"])
     next(model.model.visual.parameters()).data += 0.01
     assert encoded(max_pixels=512)[1] == encoded(model=model)[1] == encoded(dtype="bfloat16")[1] == 3
@@ -145,10 +148,12 @@ def test_a_second_run_takes_its_encodings_from_the_disk(small, checkpoint, tmp_p
 
 def test_the_disk_cache_keeps_to_its_bound_and_drops_the_least_used(tmp_path):
     cache = store.Store(tmp_path / "cache", 50_000)
-    for number in range(60):
-        cache.write(str(number), {"values": torch.full((1000,), float(number))})
-        assert cache.read("0") and sum(file.stat().st_size for file in (tmp_path / "cache").iterdir()) <= 50_000
-    assert cache.read("1") is None and cache.read("59")["values"][0] == 59
+    keys = [f"{number:032x}-{0:032x}" for number in range(60)]
+    theirs = [save_noise(tmp_path / "cache" / name) for name in ("holiday.png", "old/1.png")]
+    for number, key in enumerate(keys):
+        cache.write(key, {"values": torch.full((1000,), float(number))})
+        assert cache.read(keys[0]) and sum(file.stat().st_size for file in (tmp_path / "cache").glob("*-*")) <= 50_000
+    assert cache.read(keys[1]) is None and cache.read(keys[59])["values"][0] == 59 and all(map(Path.exists, theirs))
 
 
 def test_running_out_of_memory_once_does_not_shrink_later_batches(checkpoint):

@@ -31,7 +31,7 @@ def open_report():
     offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     problems = []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program, args=offline).new_page()
+        page = playwright.chromium.launch(executable_path=program, args=offline).new_context().new_page()
         page.on("pageerror", problems.append)
         page.on("console", lambda message: problems.append(message.text))
         page.on(
@@ -147,6 +147,93 @@ def test_checks_are_blind_survive_a_reload_and_reach_rescore(labelled, open_repo
     )
     checks = json.loads(Path("run-rescored/summary.json").read_text())["checks"]
     assert (checks["answers"], checks["sampled"], checks["could_not_tell"]) == (4, 3, 1)
+
+
+def save_and_rescore(page, run, output):
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as("answers.csv")
+    plain.main("rescore", run, "--answers", "answers.csv", "--output", output)
+    return plain.summary_of(output).get("checks"), {
+        row["id"]: row for row in plain.rows_of(f"{output}/predictions.csv")
+    }
+
+
+def correct(page, name, answer):
+    page.click("button[value=gallery]")
+    page.click(f".tile[value='{name}']")
+    page.select_option("#opened select", answer)
+    page.keyboard.press("Escape")
+    expect(page.locator("#dialog")).to_be_hidden()
+
+
+def check(page, keys):
+    page.click("button[value=check]")
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def test_check_edit_and_rescore_again(labelled, open_report):
+    page = open_report("run")
+    queue = page.evaluate("data.queue")
+    check(page, "1" * 8)
+    correct(page, queue[3], "=wren")
+    correct(page, queue[12], "=wren")
+    check(page, "")
+    expect(page.locator("#checked")).to_contain_text("8 checked")
+    checks, sheet = save_and_rescore(page, "run", "first")
+    assert (checks["sampled"], checks["answers"], sheet[queue[3]]["answer"]) == (8, 9, "'=wren")
+
+    page = open_report("first")
+    wrens = sum(row["answer"] == "'=wren" for row in sheet.values())
+    expect(page.locator("#cards h3", has_text="=wren")).to_have_text(f"=wren ({wrens})")
+    page.fill("#search", "=wren")
+    expect(page.locator(".tile")).to_have_count(wrens)
+    page.fill("#search", "")
+    correct(page, queue[12], "")
+    correct(page, queue[2], "")
+    check(page, ["Backspace"])
+    expect(page.locator("#checked")).to_contain_text("6 checked")
+    checks, sheet = save_and_rescore(page, "first", "second")
+    assert (checks["sampled"], checks["answers"], checks["after_a_gap"]) == (6, 6, 0)
+    labels = {one.id: one.answer for one in labelled[0]}
+    assert all(sheet[queue[at]]["answer"].lstrip("'") == labels[queue[at]] for at in (2, 7, 12))
+    assert open_report("second").locator(".mine", has_text=re.compile("mésange|wren")).count() == 6
+
+
+def test_skipping_and_undoing_keep_corrections_and_take_back_the_last_check(labelled, open_report):
+    page = open_report("run")
+    queue = page.evaluate("data.queue")
+
+    def answers():
+        page.click("button[value=gallery]")
+        return ["".join(page.locator(f".tile[value='{name}'] .mine").all_inner_texts()) for name in queue[:3]]
+
+    correct(page, queue[0], "=wren")
+    for keys in ("?", ["Backspace"], ["1", "Backspace"]):
+        check(page, keys)
+        assert answers() == ["You: =wren", "", ""]
+    check(page, "211")
+    correct(page, queue[1], "")
+    check(page, ["2", "Backspace"])  # the second is asked again, after the third
+    assert answers() == ["You: =wren", "", "You: mésange"]
+
+
+def test_no_photo_is_labelled_unseen_and_two_tabs_share_one_record(labelled, open_report):
+    page = open_report("run")
+    other = page.context.new_page()
+    other.goto(page.url)
+    check(page, "")
+    page.dblclick("#asked button >> nth=0")
+    expect(page.locator("#checked")).to_contain_text("1 checked")
+
+    page.click("button[value=gallery]")
+    page.locator(".tile").first.click()
+    page.go_back()
+    expect(page.locator("#dialog")).to_be_hidden()
+    page.keyboard.press("2")
+    expect(other.locator("#save")).to_contain_text("(2)")
+    assert save_and_rescore(other, "run", "both")[0]["sampled"] == 2
 
 
 def test_five_thousand_questions_are_shown_a_page_at_a_time(quick, checkpoint, open_report):

@@ -37,6 +37,7 @@ class Progress:
     control: str | None = None  # for a control run, what set its rewards
     greedy: bool = False  # the method gives one reply, not a pool
     ranked: bool = False  # letters are ranked, not written
+    consulted: list[str] | None = None  # by the vote that was trained on
     rescored_from: str | None = None
     adapt: list[str] | None = None
     held_out: list[str] | None = None
@@ -67,6 +68,9 @@ class Journal:
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         if name != ROLLOUTS:  # only reports read those
             self._rows[name] += map(dict, rows)
+
+    def rewrite(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._rows[name] = list(map(dict, rows))
 
     def read(self, name: str) -> Iterator[Row]:
         return iter(self._rows[name])

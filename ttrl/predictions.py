@@ -9,7 +9,7 @@ SHOWN_SHARES = 5
 @dataclass(frozen=True)
 class Prediction:
     id: str
-    answer: str | None  # for a choice, the option's text
+    answer: str | None  # for a choice, the option's label
     confidence: float  # from 0 to 1. It orders the answers from doubtful to sure, and is not a probability
     runner_up: str | None = None
     image: str = ""
@@ -17,8 +17,9 @@ class Prediction:
 
 
 def name_of(question: Question, answer: str | None) -> str | None:
-    """An answer as a person would give it: for a choice, the option's text."""
-    return question.choices[question.letters.index(answer)] if answer and answer in question.letters else answer
+    """An answer as a person would give it: for a choice, the option's label."""
+    labels = question.labels or question.choices
+    return labels[question.letters.index(answer)] if answer and answer in question.letters else answer
 
 
 def decision(answer: str | None, shares: Shares) -> Row:

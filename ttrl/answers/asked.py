@@ -31,7 +31,7 @@ def content_words(text: str) -> list[str]:
 class Asked:
     def __init__(self, question: str | None) -> None:
         self.text = (question or "")[-markup.EDGE :]
-        sentences = markup.sentences(self.text) or [""]
+        sentences = markup.sentences(markup.without_quotations(self.text)) or [""]
         request = next((sentence for sentence in reversed(sentences) if "?" in sentence), sentences[-1])
         self.numbers = {value_of(match) for match in NUMBER.finditer(plain_maths(self.text))}
         self._joined = f" {' '.join(content_words(self.text))} "

@@ -55,6 +55,11 @@ def unwrap(text: str) -> str:
     return re.sub(r"\\[ ,;!]|\\q?quad|~", " ", re.sub(r"[*`]|\\?\$|\\[()\[\]]", "", text)).strip()
 
 
+def without_quotations(question: str) -> str:
+    """A question that is quoted is not the one that is asked, unless nothing follows it."""
+    return re.sub(r"""(?<!\w)["“'‘][^"“”‘\n]{1,300}\?["”'’](?=\W*\w)""", "", question)
+
+
 def bold_spans(text: str) -> list[str]:
     return _BOLD.findall(text)
 

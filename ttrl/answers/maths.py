@@ -8,10 +8,11 @@ _NOT_WORDS = re.compile(
 )
 _ONLY_IN_MATHS = re.compile(r"\\[a-zA-Z{]|[\^=√∛π≤≥≠∞∅½¼¾⅓⅔]| \+ \w{1,9} [-+] ")
 _OPERATOR = re.compile(
-    r"[-−+*/×÷<>,|()\[\]{}²³]|\d(?!st|nd|rd|th|[ap]m)[a-z]{1,2}\b|(?:\d|\b[nk])!|\d and \d|^\d+ ?: ?\d+$"
+    r"[-−+*/×÷<>,|()\[\]{}²³]|\d(?!st|nd|rd|th|[ap]m)[a-z]{1,2}\b|\d [a-z]\b|\d_\{?\d"
+    r"|(?:\d|\b[nk])!|\d and \d|^\d+ ?: ?\d+$"
 )
-# Clock times, ranges and dates, which math-verify would work out as ratios and differences.
-_NOT_A_SUM = re.compile(r"\d:\d\d|^\d{1,20} ?[-–] ?\d{1,20}$|^\d{1,4}([-/.])\d{1,4}\1\d{1,4}$")
+# Clock times, ranges, dates and numbers in a base, which math-verify would work out as something else.
+_NOT_A_SUM = re.compile(r"\d:\d\d|\d_\{?\d|^\d{1,20} ?[-–] ?\d{1,20}$|^\d{1,4}([-/.])\d{1,4}\1\d{1,4}$")
 _SIGNS = str.maketrans(
     {"−": "-", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm "}
     | {"∞": r"\infty ", "∪": r"\cup ", "π": r"\pi ", "²": "^2", "³": "^3", "∅": r"\emptyset "}

@@ -8,6 +8,7 @@ from ttrl.errors import UserError
 from ttrl.eval.methods import METHODS, traits_of
 from ttrl.plugins import find_part
 from ttrl.rollouts.paths import parse_paths
+from ttrl.runs.trust import secrets_in
 
 # Fields of GRPOConfig that would be ignored or would break a promise, by prefix.
 _GRPO_REFUSED = {
@@ -35,6 +36,7 @@ def check_run(config: RunConfig, voters: int) -> None:
         )
     if not is_served(config) and (config.vllm_url or config.vllm_args):
         raise UserError("--vllm_url and --vllm_args need --engine vllm.")
+    secrets_in(config.vllm_args)
     if config.paths not in ("auto", "paper") and (count := len(parse_paths(config.paths))) > voters:
         raise UserError(f"With the standard path, --paths names {count}, and the pool holds {voters}. Raise --n.")
 

@@ -13,7 +13,7 @@ from typing import Any
 from ttrl.commands.helptext import USAGE, help_text
 from ttrl.config import EvalConfig, RescoreConfig, TrainConfig
 from ttrl.data.settings import DataConfig
-from ttrl.errors import UserError, printable
+from ttrl.errors import UserError, printable, terminal_handler
 
 _SETTINGS = {
     "train": TrainConfig,
@@ -34,15 +34,21 @@ def _train(arguments: Sequence[str]) -> None:
     given = _given("train", arguments)
     from ttrl.commands.train import run_training
 
-    if run_training(given)["training"]["failed"]:
-        sys.exit(1)
+    _exit_on_failure(run_training(given))
+
+
+def _exit_on_failure(summary: dict[str, Any]) -> None:
+    from ttrl.report.verdict import failure
+
+    if reason := failure(summary):
+        raise UserError(reason)
 
 
 def _evaluate(arguments: Sequence[str], command: Any = "eval") -> None:
     given = _given(command, arguments)
     from ttrl.commands.evaluate import run_evaluation
 
-    run_evaluation(given, command)
+    _exit_on_failure(run_evaluation(given, command)[1])
 
 
 def _rescore(arguments: Sequence[str]) -> None:
@@ -63,7 +69,9 @@ def _export(arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="a training run, or an adapter")
     parser.add_argument("--output", type=Path, required=True, help="a new folder for the merged model")
     parser.add_argument("--model", help="the base model, if it has moved")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as it was trained")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], help="default: the smaller, if it keeps what training did"
+    )
     options = parser.parse_args(arguments)
     from ttrl.commands.export import export
 
@@ -118,19 +126,13 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
 }
 
 
-class _Printable(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
 def _set_up_output() -> None:
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY"):
         os.environ.setdefault(name, "1")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it, and it warns of optional kernels
     logging.getLogger("transformers.trainer_utils").setLevel(logging.ERROR)  # a notice about token ids that we set
     logger = logging.getLogger("ttrl")
-    logger.handlers = [logging.StreamHandler()]
-    logger.handlers[0].setFormatter(_Printable())
+    logger.handlers = [terminal_handler()]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 

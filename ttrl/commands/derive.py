@@ -19,6 +19,7 @@ from ttrl.plugins import find_part
 from ttrl.processes import world
 from ttrl.rewards import functions
 from ttrl.rewards.evidence import PARTS, Consultation
+from ttrl.rollouts.pools import LABELLING_SIZE
 from ttrl.rollouts.types import Sampling
 from ttrl.rollouts.wording import Wording, can_be_named, suits_names
 from ttrl.training.recipe import PAPER_RATE, SAMPLING_FIELDS
@@ -66,7 +67,7 @@ def size_evaluation(config: EvalConfig, stated: Collection[str], for_labels: boo
         raise UserError(f"{name} {'always' if traits.reasoning else 'never'} reasons, so leave --reasoning out.")
     config = replace(
         config,
-        n=fixed or size or 9,
+        n=fixed or size or LABELLING_SIZE,
         temperature=_unless_given(config.temperature, Sampling.temperature),
         descriptions=descriptions,
         chains=chains if traits.chains else config.chains or 4,
@@ -90,6 +91,10 @@ def fit_evaluation(config: EvalConfig, stated: Collection[str], data: QuestionSe
 
 def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet, width: int) -> TrainConfig:
     traits, questions = _reward_traits(config), data.questions
+    if traits.frozen and not config.resume:  # a wide vote is cast by the untrained model whatever the reward
+        if config.gradient == "exact" or config.consult not in (None, "none"):
+            raise UserError("A wide vote is frozen already, so --reward frozen would be majority. Leave it out.")
+        config = replace(config, gradient="sampled", consult="none")
     # A reward that may look at more than the answer gets written replies, unless names are asked for.
     config = _fit_asking(config, stated, data, "auto" if traits.answer_only else "letters", not traits.needs_certainty)
     is_papers = config.ask == "letters" and config.consult == "none"
@@ -105,6 +110,8 @@ def fit_training(config: TrainConfig, stated: Collection[str], data: QuestionSet
         raise UserError(f"--gradient exact needs {obstacle}.")
     exact = config.gradient == "exact" or (config.gradient == "auto" and not obstacle and not is_papers)
 
+    if config.revote and not config.resume and not (traits.votes and (exact or config.consult != "none")):
+        raise UserError("--revote has no effect: this run holds no wide vote. A pool votes anew at every visit.")
     available = len(questions) if config.score_on else len(questions) // 2
     adapt = config.adapt or (min(MOST_QUESTIONS, max(PAPER_QUESTIONS, available)) if exact else PAPER_QUESTIONS)
     processes = world().num_processes  # a step takes a question on each, so as many steps need more epochs

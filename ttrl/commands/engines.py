@@ -13,6 +13,7 @@ import torch
 
 from ttrl.config import RunConfig
 from ttrl.errors import UserError
+from ttrl.models.adapter_folder import chat_template_of
 from ttrl.models.adapters import load_adapter, rank_of, save_adapter, use_initial_adapter
 from ttrl.models.held import Held
 from ttrl.models.load import LoadedModel, load_model, load_prompter, weight_bytes
@@ -45,8 +46,11 @@ def is_served(config: RunConfig) -> bool:
     return _factory(config) is VllmEngine
 
 
-def prompter_of(config: RunConfig, held: Held | None = None, processor: Any = None) -> Prompter:
+def prompter_of(
+    config: RunConfig, held: Held | None = None, processor: Any = None, adapter: Path | None = None
+) -> Prompter:
     settings = {name: getattr(config, name) for name in ("max_pixels", "max_prompt_tokens", "thinking")}
+    settings["template"] = chat_template_of(adapter) if adapter else None
     return held.prompter(**settings) if held else load_prompter(config.model, processor, **settings)
 
 

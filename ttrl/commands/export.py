@@ -1,18 +1,31 @@
 """`ttrl export`: a model with the adapter merged in, for tools that know nothing of ttrl or PEFT."""
 
+import contextlib
+import json
 import shutil
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import safetensors
 import torch
 import transformers
+from torch import Tensor
 
 from ttrl.commands.sources import brought_by
+from ttrl.data.demo import demo_rows
 from ttrl.errors import UserError
-from ttrl.models.adapter_folder import ASKING, find_adapter
-from ttrl.models.adapters import check_base, load_adapter
-from ttrl.models.load import load_model, load_prompter
+from ttrl.models.adapter_folder import ASKING, chat_template_of, find_adapter
+from ttrl.models.adapters import check_base, load_adapter, share_weights, short_name
+from ttrl.models.load import LoadedModel, load_model, load_prompter
+from ttrl.models.prompts import Chat, Prompter
 from ttrl.report import card
+from ttrl.report.verdict import without_file_names
+from ttrl.rollouts.wording import ANSWER_CUE
+
+_TRIALS, _LIKELIEST = 4, 20  # prompts; and the tokens that are compared after each
+_MOST_ERROR = 0.05  # of the adapter's own effect
+_ROUNDING = 1e-3  # of a log-probability in fp32
 
 
 def export(run: str, output: Path, model_name: str | None = None, dtype: str | None = None) -> None:
@@ -23,18 +36,108 @@ def export(run: str, output: Path, model_name: str | None = None, dtype: str | N
     name = model_name or trained.get("model") or ""
     check_base(adapter, name)
     transformers.logging.disable_progress_bar()
-    prompter = load_prompter(name, max_pixels=trained.get("max_pixels"))
-    model = load_model(name, prompter, torch.device("cpu"), "float32")  # so that the sum is rounded only once
-    load_adapter(model, adapter)
-    precision = dtype or ("bfloat16" if trained.get("dtype") == "bfloat16" else "float32")
-    merged = model.module.merge_and_unload().to(getattr(torch, precision))
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
-        folder = Path(scratch, "model")  # so that a folder under the final name is always whole
-        merged.save_pretrained(folder)
+    with _written_whole(output.resolve()) as folder:
+        prompter = load_prompter(name, max_pixels=trained.get("max_pixels"), template=chat_template_of(adapter))
+        model = load_model(name, prompter, torch.device("cpu"), "float32", trained.get("quantize"))
+        if trained.get("quantize"):  # the weights that it was measured on
+            model.module.dequantize()
+        merged, figures = _merge(model, adapter, trained.get("question"))
+        is_enough = figures["bfloat16_error"] <= _MOST_ERROR
+        precision = dtype or ("bfloat16" if is_enough and trained.get("dtype") == "bfloat16" else "float32")
+        merged.to(getattr(torch, precision)).save_pretrained(folder)
+        share_weights(folder, like="config.json")
         card.save_processor(prompter, folder)
-        if (adapter / ASKING).exists():
-            shutil.copy(adapter / ASKING, folder)
-            (folder / card.CARD).write_text(card.model_card(trained, merged=True), encoding="utf-8")
+        if "usage" in trained:
+            asking = trained | {
+                "export": figures | {"dtype": precision, "is_faithful": is_enough or precision == "float32"}
+            }
+            asking["verdict"] = without_file_names(trained["verdict"])
+            asking["model"] = short_name(trained["model"]) if Path(trained["model"]).is_absolute() else trained["model"]
+            (folder / ASKING).write_text(json.dumps(asking, indent=1) + "\n")
+            (folder / card.CARD).write_text(card.model_card(asking), encoding="utf-8")
+    print(f"In bfloat16, it keeps {figures['bfloat16_keeps']:.0%} of the adapter's effect.")
+    print(f"Model, in {precision}: {output}")
+
+
+@contextlib.contextmanager
+def _written_whole(output: Path) -> Iterator[Path]:
+    """A folder that gets its name at the end. What a killed export leaves is in plain sight, and the next clears it."""
+    folder = output.with_name(f"{output.name}.ttrl-partial")
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        yield folder
         folder.replace(output)
-    print(f"Model: {output}")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(
+            f"Could not write to {output} ({error}). Free some space, or choose another --output."
+        ) from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@torch.no_grad()
+def _merge(model: LoadedModel, adapter: Path, question: str | None) -> tuple[Any, dict[str, float]]:
+    """The merged model in fp32, and what rounding it to bf16 does to the adapter's effect."""
+    base, trials = model.module, _trials(model.prompter, question)
+
+    def logprobs() -> Tensor:
+        return torch.stack([base(**inputs, use_cache=False).logits[0, -1] for inputs in trials]).log_softmax(-1)
+
+    untrained = logprobs()
+    load_adapter(model, adapter)
+    _untie(base)
+    adapted = logprobs()
+    likeliest = adapted.topk(_LIKELIEST).indices
+    effect = (adapted - untrained).gather(1, likeliest).flatten()
+    base = model.module.merge_and_unload()
+    if (logprobs() - adapted).gather(1, likeliest).abs().max() > max(
+        _ROUNDING, _MOST_ERROR * float(effect.abs().max())
+    ):
+        raise UserError(f"Merging {adapter} gives a model that answers otherwise. Use it as an adapter, with PEFT.")
+    with _in_bfloat16(base):
+        error = (logprobs() - adapted).gather(1, likeliest).flatten()
+    size = max(float(effect.norm()), _ROUNDING)
+    kept = min(1.0, max(0.0, 1 + float(error @ effect) / size**2))
+    return base, {"bfloat16_keeps": kept, "bfloat16_error": float(error.norm()) / size}
+
+
+def _trials(prompter: Prompter, question: str | None) -> list[Any]:
+    """On drawn shapes: the user's photos need not be at hand."""
+    rows, has_images = [row.cells for row in demo_rows(_TRIALS)], prompter.family.sees_images
+    texts = [question if question and has_images else row["question"] for row in rows]
+    chats = [
+        Chat((text,), (row["image"],) * has_images, prefill=ANSWER_CUE) for text, row in zip(texts, rows, strict=True)
+    ]
+    return [prompter.stock_inputs(chat) for chat in chats]
+
+
+def _untie(model: Any) -> None:
+    """Merging into a tied head would change the embeddings too, and the reverse."""
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if any(type(part).__module__.startswith("peft") for part in (head, embeddings)):
+        for part in (head, embeddings):
+            layer = part.get_base_layer() if hasattr(part, "get_base_layer") else part
+            if "weight" in layer._parameters:
+                layer.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+@contextlib.contextmanager
+def _in_bfloat16(model: Any) -> Iterator[None]:
+    """Each module's weights are rounded only while it runs, so that no second copy of the model is held."""
+    exact: dict[Any, Tensor] = {}
+
+    def round_off(part: Any, _: Any) -> None:
+        for weight in part.parameters(recurse=False):
+            exact[weight], weight.data = weight.data, weight.data.bfloat16().float()
+
+    def restore(part: Any, *_: Any) -> None:
+        for weight in part.parameters(recurse=False):
+            weight.data = exact.pop(weight)
+
+    with contextlib.ExitStack() as hooks:
+        for part in model.modules():
+            hooks.enter_context(part.register_forward_pre_hook(round_off))
+            hooks.enter_context(part.register_forward_hook(restore))
+        yield

@@ -9,6 +9,7 @@ from ttrl.answers.latex import checker
 from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.journal import ROLLOUTS
+from ttrl.models.adapter_folder import ASKING
 from ttrl.models.prompts import Prompter
 from ttrl.processes import from_main
 from ttrl.report import card, sheet
@@ -38,14 +39,14 @@ def _write_results(run: RunFolder, prompter: Prompter | None) -> dict[str, Any]:
     records = read_records(run.path)
     summary = summarise(records, checker.failures)
     checker.failures.clear()
-    if prompter:
+    if prompter or (run.path / files.ADAPTER / ASKING).exists():
         card.ship(records, summary, prompter)
-    run.write(files.SHEET, sheet.as_csv(sheet.predictions_of(records)))
+    labels = files.write_unless_edited(run.path, files.SHEET, sheet.as_csv(records))
     run.write(files.REPORT, render_page(records, summary))
     if records.settings.get("imageclef"):
         run.write("submission.zip", submission(records))
     run.write(files.SUMMARY, json.dumps(summary, indent=2) + "\n")
     rows = list(islice(run.read(ROLLOUTS), tracking.MAX_TABLE_ROWS))
     tracking.log_results(records.settings["wandb"], summary, rows)
-    print_summary(summary, run.path)
+    print_summary(summary, labels)
     return summary | {"output": str(run.path)}

@@ -49,7 +49,11 @@ class Given(Generic[Config]):
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
-    nested = {n: base[n] | v for n, v in changes.items() if isinstance(v, dict) and isinstance(base.get(n), dict)}
+    nested = {
+        n: base[n] | v
+        for n, v in changes.items()
+        if isinstance(v, dict) and isinstance(base.get(n), dict) and n != "choices"
+    }
     return {**base, **changes, **nested}
 
 
@@ -93,6 +97,8 @@ def from_mapping(kind: type[Config], settings: Mapping[str, Any]) -> Given[Confi
     plain = {name: _plain(value) for name, value in settings.items() if value != {}}
     if isinstance(plain.get("choices"), str):
         plain["choices"] = _split_choices([plain["choices"]])
+    elif isinstance(choices := plain.get("choices"), Mapping):  # such as a model's id2label
+        plain["choices"] = {str(label): str(name) for label, name in choices.items()}
     return Given(kind, _layer(kind, _parser(kind, "grpo" in plain).parse_object(plain, defaults=False)))
 
 
@@ -165,6 +171,8 @@ def _as_typed(value: Any, written: Any, name: str = "") -> Any:
 
 
 def _split_choices(words: Sequence[str]) -> list[str]:
+    if words[1:] and any(re.search(r",$|^,|\D,\S", word) for word in words):
+        words = [" ".join(words).rstrip(",")]  # a shell cut the list at its spaces
     if len(words) == 1 and not (len(words[0]) < 256 and Path(words[0]).is_file()):
         separator = "|" if "|" in words[0] else ","
         words = as_list(words[0]) or words[0].removeprefix("[").removesuffix("]").split(separator)
@@ -184,6 +192,8 @@ def _tidy(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             flags[-1].append(word)
     tidied, files = flags[0], []
     for name, *values in flags[1:]:
+        if name in ("--question", "--choices") and any(flag[:1] == [name] and flag[1:] != values for flag in flags):
+            raise UserError(f"{name} is given twice. A run asks one question, and takes one list: --choices cat,dog.")
         if name == "--config" and values:
             files += values
         elif name == "--choices" and values:

@@ -16,37 +16,36 @@ from ttrl.commands.finish import finish
 from ttrl.commands.parsing import Given, from_mapping
 from ttrl.commands.ranges import check_ranges
 from ttrl.config import EvalConfig, RescoreConfig
-from ttrl.data.load import load_questions
-from ttrl.data.types import Gold, Question
+from ttrl.data.load import load_questions, read_digests
+from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.eval.selectors import SELECTORS, Judge
 from ttrl.journal import PREDICTIONS, ROLLOUTS
-from ttrl.models.adapter_folder import find_adapter
+from ttrl.models.adapter_folder import ASKING, find_adapter
 from ttrl.plugins import find_part
-from ttrl.report import imageclef
-from ttrl.report.answers import read_answers
+from ttrl.report import card, imageclef
+from ttrl.report.answer_file import read_answers
 from ttrl.rollouts.checked import UNITS, CheckedEngine, Ledger
 from ttrl.rollouts.policy import read_reply
 from ttrl.rollouts.repair import needing_repair
 from ttrl.rollouts.types import Rollout
 from ttrl.runs import files, tracking, trust
-from ttrl.runs.folder import RunFolder, new_folder
-from ttrl.runs.records import Records, fingerprints, read_records, stored_question_rows
+from ttrl.runs.folder import RunFolder, new_folder, refuse_if_used
+from ttrl.runs.records import Records, as_resumed, read_records, stored_question_rows
 
 _BATCH = 16
+_NO_SELECTION = {"answers", "output", "wandb", "imageclef", "data", "engine", "vllm_url", "vllm_args", "prm_url"}
 _REPAIRS = ["none", "all-unreadable", "every"]
 
 
 def rescore(path: Path, given: Given[RescoreConfig]) -> dict[str, Any]:
     original, changes = read_records(path), {name: v for name, v in given.values.items() if v is not None}
-    selects = bool(changes.keys() - {"answers", "output", "wandb"})
-    if selects and original.command == "train":
+    if original.command == "train" and changes.keys() - {"answers", "output", "wandb"}:
         raise UserError(f"{path} is a training run, which takes only --answers. To select anew, evaluate its adapter.")
-    answers, data = dict(original.answers), original.data
-    if file := changes.pop("answers", None):
-        answers |= read_answers(Path(file).expanduser(), original)
-        if all(answers.get(name, {}).get("answer") for name in original.predictions):  # a whole key
-            data = replace(data, key={n: Gold((row["answer"],)) for n, row in answers.items() if row["answer"]})
+    selects, file = bool(changes.keys() - _NO_SELECTION), changes.pop("answers", None)
+    answers = read_answers(Path(file).expanduser(), original) if file else original.answers
+    if changes.get("imageclef"):
+        imageclef.check_questions(original.data)
     output = changes.pop("output", None)
     is_logged = original.settings["wandb"] != "off" and os.environ.get("WANDB_MODE") != "disabled"
     mode = "online" if os.environ.get("WANDB_MODE") == "online" else "offline"
@@ -58,8 +57,9 @@ def rescore(path: Path, given: Given[RescoreConfig]) -> dict[str, Any]:
     settings = trust.without_secrets(stored.settings | changes | ({"consult": "none"} if selects else {}))
     identity = replace(stored, settings=settings, given=list(dict.fromkeys([*stored.given, *changes])))
     folder = Path(output).expanduser() if output else new_folder(f"{path.resolve()}-rescored")
+    refuse_if_used(folder, resume=False, resumable=False)
     with claimed(folder, identity, resume=False, resumable=False) as run:
-        run.write(files.QUESTIONS, files.json_lines(stored_question_rows(data)))
+        run.write(files.QUESTIONS, files.json_lines(stored_question_rows(original.stored)))
         run.write(files.THUMBNAILS, files.json_lines(files.read_lines(path / files.THUMBNAILS)))
         run.write(files.ANSWERS, files.json_lines(answers.values()))
         if config:
@@ -70,6 +70,8 @@ def rescore(path: Path, given: Given[RescoreConfig]) -> dict[str, Any]:
                 run.append(name, files.read_lines(path / name))
         if (path / files.ADAPTER).is_dir():
             shutil.copytree(path / files.ADAPTER, folder / files.ADAPTER)
+            if (folder / files.ADAPTER / ASKING).exists():  # its card is written anew, with these figures
+                (folder / files.ADAPTER / card.CARD).unlink(missing_ok=True)
         run.commit(**vars(original.progress) | {"rescored_from": path.resolve().name})
         with tracking.tracked(run, changes["wandb"]):
             return finish(run)
@@ -90,8 +92,6 @@ def _selecting(original: Records, changes: dict[str, Any]) -> EvalConfig:
     find_part(config.selector, "--selector", SELECTORS)
     if _REPAIRS.index(config.repair) > _REPAIRS.index(original.settings["repair"]):
         raise UserError(f"The run was made with --repair {original.settings['repair']}; more repair needs sampling.")
-    if config.imageclef:
-        imageclef.check_questions(original.data)
     return config
 
 
@@ -99,9 +99,8 @@ def _select_again(original: Records, config: EvalConfig, run: RunFolder) -> None
     data, ledger, selector = original.data, Ledger(), SELECTORS.get(config.selector)
     with contextlib.ExitStack() as stack:
         if isinstance(selector, Judge):  # it needs the images themselves
-            data = load_questions(config, tolerant=True)
-            if not fingerprints(data).items() <= original.state.identity.inputs.items():
-                raise UserError(f"{config.data} has changed since the run, so a judge would see other questions.")
+            read_digests(data := load_questions(config, tolerant=True))
+            data = as_resumed(data, original.path, original.progress.lost)
 
         def engine() -> CheckedEngine:
             adapter = find_adapter(config.adapter) if config.adapter else None

@@ -18,10 +18,13 @@ from ttrl.commands.claim import claimed
 from ttrl.commands.derive import wording_of
 from ttrl.commands.engines import Engines, is_local, prompter_of
 from ttrl.commands.sources import Start, load_data
-from ttrl.config import RunConfig
+from ttrl.config import EvalConfig, RunConfig
+from ttrl.data.cells import some_of
+from ttrl.data.load import read_digests
 from ttrl.data.types import Question, QuestionSet
 from ttrl.errors import UserError
 from ttrl.journal import Journal
+from ttrl.models import digests
 from ttrl.models.adapter_folder import find_adapter
 from ttrl.models.adapters import check_base, digest_of
 from ttrl.models.held import Held
@@ -35,9 +38,10 @@ from ttrl.rollouts.paths import STANDARD, LayerPath, check_depth, parse_paths
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.pools import Pool
 from ttrl.rollouts.types import Engine, Sampling
+from ttrl.rollouts.wording import spoken
 from ttrl.runs import files, records, tracking, trust
 from ttrl.runs.folder import RunFolder, new_folder, progress_bar, refuse_if_used
-from ttrl.runs.state import Identity
+from ttrl.runs.state import Identity, read_state
 from ttrl.seeds import derive_seed
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -122,37 +126,42 @@ def open_session(
         find_part(config.reader, "--reader")
     config, data = load_data(config, start.task, memory.data, tolerant=config.resume or command == "predict")
     data = more_data(config, data)
+    if needs_folder:
+        read_digests(data)
     if config.resume:
-        data = records.with_lost_questions(data, records.read_questions(path))
+        data = records.as_resumed(data, path, read_state(path).notes.lost)
     if len(data.unreadable) == len(data.questions):
         raise UserError(f"None of the images can be read: {next(iter(data.unreadable.values()))}.")
     logger.info("%s%s", "This is the demo, on generated shapes. " * (config.data == "demo"), data.description)
     adapter = find_adapter(config.adapter) if config.adapter else None
     if adapter:
         check_base(adapter, config.model)
-    prompter = prompter_of(config, held, memory.processor)
+    prompter = prompter_of(config, held, memory.processor, adapter)
     config = fit(_with_precision(config, held, adapter), data, prompter)
     if config.paths != "auto":
         check_depth(parse_paths(config.paths), prompter.layer_count)
     wording = wording_of(config)
     prompter.check((q.id, wording.chat(q)) for q in data.questions if q.id not in data.unreadable)
-    logger.info("Options are asked by %s, and the vote consults: %s.", config.ask, config.consult)
+    if first := next((question for question in data.questions if question.choices), None):
+        names = list(map(spoken, first.choices)) if wording.by_name(first) else first.choices
+        logger.info("Options are asked by %s: %s.", config.ask, some_of([repr(name[:80]) for name in names], 8))
 
     with contextlib.ExitStack() as stack:
         if needs_folder:
             inputs = records.fingerprints(data) | {"adapter's weights": digest_of(adapter) if adapter else ""}
+            inputs["model's weights"] = held.digest if held else digests.of_checkpoint(config.model, prompter.config)
+            inputs["PRM's weights"] = digests.of_checkpoint(config.prm) if isinstance(config, EvalConfig) else ""
             inputs |= {"number of processes": str(world().num_processes)} if command == "train" else {}  # sizes a step
-            journal: Journal = _open_folder(
-                stack, path, identity_of(command, config, start.stated, inputs), config, data
-            )
+            journal: Journal = _open_folder(stack, path, identity_of(command, config, start.stated, inputs), config)
         else:
             journal = Journal(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             journal.meter = partial(progress_bar, shown=world().is_main_process)  # type: ignore[method-assign,assignment]
         ledger = Ledger()
-        ledger.lost.update(
-            journal.progress.lost if journal.progress.sampled else dict(data.unreadable) | journal.progress.lost
-        )
-        journal.commit(layers=prompter.layer_count, benchmark=data.benchmark, lost=dict(ledger.lost))
+        ledger.lost.update(data.unreadable)
+        is_done = journal.progress.sampled and journal.progress.lost.keys() <= data.unreadable.keys()
+        journal.commit(layers=prompter.layer_count, benchmark=data.benchmark, sampled=is_done)
+        if not is_done and isinstance(journal, RunFolder):  # also on a resume: the images may have moved
+            journal.write(files.QUESTIONS, files.json_lines(records.stored_question_rows(data)))
         yield Session(config, data, prompter, adapter, held, journal, ledger)
 
 
@@ -173,12 +182,8 @@ def identity_of(command: Any, config: RunConfig, stated: Any, inputs: dict[str, 
     return Identity(command, json.loads(json.dumps(trust.without_secrets(settings))), given, inputs)
 
 
-def _open_folder(
-    stack: contextlib.ExitStack, path: Path, identity: Identity, config: RunConfig, data: QuestionSet
-) -> RunFolder:
+def _open_folder(stack: contextlib.ExitStack, path: Path, identity: Identity, config: RunConfig) -> RunFolder:
     run = stack.enter_context(claimed(path, identity, config.resume))
-    if not run.progress.sampled and run.is_writer:  # also on a resume: the images may have moved
-        run.write(files.QUESTIONS, files.json_lines(records.stored_question_rows(data)))
     logger.info("Run folder: %s", path)
     stack.enter_context(tracking.tracked(run, config.wandb or "off"))
     return run

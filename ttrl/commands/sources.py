@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from ttrl.commands.parsing import Given, from_mapping
 from ttrl.config import RunConfig
+from ttrl.data.classes import as_setting, read_classes
 from ttrl.data.load import load_questions
-from ttrl.data.options import read_choices
 from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
 from ttrl.models.adapter_folder import ASKING, find_adapter, read_adapter_config, read_object
@@ -52,6 +52,9 @@ def start_from(given: Given[Run], command: str) -> Start[Run]:
         raise UserError("Say what to run the adapter on: --data, with a file or a folder; or --data demo, for shapes.")
     config = stated.over(from_mapping(given.kind, {n: brought[n] for n in OF_THE_MODEL if brought.get(n)}).values)
     task = {name: brought[name] for name in OF_THE_TASK if brought.get(name) and name not in stated.values}
+    if "choices" in task:  # as they were asked then
+        names, labels = task["choices"], brought.get("labels") or task["choices"]
+        task["choices"] = as_setting(names if isinstance(names, dict) else dict(zip(labels, names, strict=False)))
     return Start(_anchored(config), set(stated.values), from_mapping(given.kind, task).values)
 
 
@@ -66,7 +69,7 @@ def brought_by(adapter: Path) -> dict[str, Any]:
 
 def _anchored(config: Run) -> Run:
     """So that the saved settings work from any directory."""
-    changes: dict[str, Any] = {"choices": read_choices(config.choices)} if config.choices else {}
+    changes: dict[str, Any] = {"choices": as_setting(read_classes(config.choices))} if config.choices else {}
     for name in (*_LOCAL_PATHS, "data", "score_on"):
         if (value := getattr(config, name, None)) and (path := Path(value).expanduser()).exists():
             changes[name] = str(path.resolve() if name in _LOCAL_PATHS else path.absolute())

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ from ttrl.commands.train import run_training
 from ttrl.config import EvalConfig, TrainConfig
 from ttrl.errors import UserError
 from ttrl.processes import from_main
+from ttrl.report.verdict import failure
 from ttrl.runs import trust
-from ttrl.runs.files import STATE, SUMMARY
+from ttrl.runs.files import STATE
 from ttrl.runs.state import read_state
 from ttrl.seeds import derive_seed
 
@@ -38,14 +40,16 @@ def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Gi
         raise UserError(f"{path}: `base` and `grid` must hold `name: value` lines.")
     common = from_arguments(_KINDS[command], flags).values
     axes = [_axis(path, name, values) for name, values in grid.items() if name not in common]
+    if (count := math.prod(map(len, axes))) > MAX_RUNS:
+        raise UserError(f"{path} has {count:,} runs, over the limit of {MAX_RUNS:,}.")
     runs: dict[str, Given[Any]] = {}
     for cell in product(*axes):
         settings = base
         for _, changes in cell:
             settings = merged(settings, changes)
         name = "_".join(label for label, _ in cell) or "run"
-        if name in runs or len(runs) >= MAX_RUNS or {"output", "resume"} & settings.keys():
-            raise UserError(f"{path} repeats the run {name}, sets output or resume, or has over {MAX_RUNS:,} runs.")
+        if name in runs or {"output", "resume"} & settings.keys():
+            raise UserError(f"{path} repeats the run {name}, or sets output or resume.")
         try:
             runs[name] = Given(_KINDS[command], merged(from_mapping(_KINDS[command], settings).values, common))
         except UserError as error:
@@ -97,10 +101,7 @@ def _run(command: Any, given: Given[Any], folder: Path) -> None:
         stored, wanted = read_state(folder).identity, trust.without_secrets(given.values)
         if dropped := set(stored.given) - wanted.keys():
             raise UserError(f"{folder} was made with {', '.join(sorted(dropped))}, which the sweep no longer sets.")
-        if (folder / SUMMARY).exists() and all(stored.settings.get(name) == value for name, value in wanted.items()):
-            return
     given = Given(given.kind, given.values | {"output": str(folder), "resume": is_begun})
-    if command == "train":
-        run_training(given)
-    else:
-        run_evaluation(given, command)
+    summary = run_training(given) if command == "train" else run_evaluation(given, command)[1]
+    if reason := failure(summary):
+        raise UserError(reason)

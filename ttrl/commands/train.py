@@ -41,9 +41,6 @@ logger = logging.getLogger(__name__)
 def run_training(given: Given[TrainConfig], memory: InMemory | None = None) -> dict[str, Any]:
     start, memory = start_from(given, "train"), memory or InMemory()
     start = replace(start, config=size_training(start.config))
-    if memory.model:
-        memory.model.rewind()
-        memory.model.check_trainable(world().device)
 
     def fit(config: TrainConfig, data: QuestionSet, prompter: Prompter) -> TrainConfig:
         if data.benchmark and not BENCHMARKS[data.benchmark].may_train:
@@ -52,14 +49,20 @@ def run_training(given: Given[TrainConfig], memory: InMemory | None = None) -> d
             )
         return fit_training(config, start.stated, data, prompter.config.get_text_config().hidden_size)
 
-    with open_session(start, "train", memory, fit, _with_scored_set) as session:
+    with contextlib.ExitStack() as outer:
+        if memory.model:
+            outer.enter_context(memory.model.restored())
+            memory.model.rewind()
+            memory.model.check_trainable(world().device)
+        session = outer.enter_context(open_session(start, "train", memory, fit, _with_scored_set))
         if not session.journal.progress.sampled:
             with contextlib.ExitStack() as stack:
                 _train_and_score(stack, session)
         from_main(lambda: shutil.rmtree(session.journal.path / CHECKPOINTS, ignore_errors=True))
-        if memory.model:
-            memory.model.adopt(session.journal.path / ADAPTER)
-        return finish(session.journal, session.prompter)
+        summary = finish(session.journal, session.prompter)
+    if memory.model:
+        memory.model.adopt(session.journal.path / ADAPTER)
+    return summary
 
 
 def _with_scored_set(config: TrainConfig, data: QuestionSet) -> QuestionSet:
@@ -153,8 +156,12 @@ def _train_and_score(stack: contextlib.ExitStack, session: Session[TrainConfig])
         outcome = learn(model, policies, adapt, pool, recipe, session.batches)
         from_main(lambda: adapters.save_adapter(model, journal.path / ADAPTER))
         journal.secure(journal.path / ADAPTER)
+        used = Consultation(recipe.consult, policies.current.wording, adapt).used(adapt)
         journal.commit(
-            training=outcome, ranked=policies.current.wording.closed, control=functions.traits_of(recipe.reward).control
+            consulted=used,
+            training=outcome,
+            ranked=policies.current.wording.closed,
+            control=functions.traits_of(recipe.reward).control,
         )
     model.decoder.encoder.timing = contextlib.nullcontext  # scoring is no part of training's cost
     in_order = list({question.id: question for question in (*adapt, *held_out, *questions)}.values())

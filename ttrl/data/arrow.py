@@ -14,11 +14,11 @@ from ttrl.errors import UserError
 _BATCH_ROWS = 1000
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
+def read_parquet(path: Path) -> Table:
     import datasets
 
     try:
-        return arrow_rows(datasets.Dataset.from_parquet(str(path)), str(path))
+        return dataset_table(datasets.Dataset.from_parquet(str(path)), None, str(path))._replace(folder=path.parent)
     except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error
 
@@ -64,9 +64,14 @@ def dataset_table(loaded: Any, split: str | None, source: str) -> Table:
         found = find_split(loaded, split) or (None if split else next(iter(loaded), None))
         if found is None:
             raise UserError(f"{source} has no split {split!r}. It has: {', '.join(loaded)}.")
-        return Table(arrow_rows(loaded[found], f"{source}/{found}"), split=str(found))
-    is_that_split = split and str(loaded.split) == split
-    return Table(arrow_rows(loaded, "/".join(filter(None, (source, split)))), split=split if is_that_split else None)
+        return dataset_table(loaded[found], None, f"{source}/{found}")._replace(split=str(found))
+    roles = [(role_of(name), getattr(feature, "names", None)) for name, feature in loaded.features.items()]
+    declared = [names for role, names in roles if role == "answer" and names]
+    is_class_list = declared and not {"question", "choices"} & {role for role, _ in roles}
+    rows = arrow_rows(loaded, "/".join(filter(None, (source, split))))
+    return Table(
+        rows, split=split if str(loaded.split) == split else None, names=declared[0] if is_class_list else None
+    )
 
 
 def arrow_rows(dataset: Any, name: str) -> Iterator[Row]:

@@ -58,7 +58,8 @@ def _mathvista(row: Cells) -> Cells:
 
 
 def _mmstar(row: Cells) -> Cells:
-    question = re.sub(r"^Hint: .*\n|Question: |<image 1>", "", row["question"]).strip()
+    cited = re.sub(r"(?<=[A-D]: |[A-D]\) )<image 1>", "[image 1]", row["question"])  # it may be a whole option
+    question = re.sub(r"^Hint: .*\n|Question: |<image 1>", "", cited).strip()
     return _pick(id="index", image="image", answer="answer")(row) | {"question": question}
 
 

@@ -31,6 +31,7 @@ class Table(NamedTuple):
     folder: Path = Path()  # where their image paths start from
     split: str | None = None  # the split that they are, if one was taken
     classes: str | None = None  # for a folder of photos: where its answers are from, in words
+    names: list[str] | None = None  # the classes that a data set declares
 
 
 @lru_cache(maxsize=1024)

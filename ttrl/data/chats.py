@@ -42,9 +42,9 @@ def content_of(turn: Mapping[str, Any]) -> tuple[str, list[Any]]:
         if not isinstance(part, dict):
             texts.append(as_text(part))
         elif part.get("type", "text") == "text":
-            texts.append(as_text(part.get("text")))
+            texts.append(as_text(part.get("text", part.get("value"))))
         elif "image" in part["type"]:
-            images += [part[name] for name in ("image", "image_url", "url", "path") if part.get(name)][:1]
+            images += [part[name] for name in ("image", "image_url", "url", "path", "value") if part.get(name)][:1]
             texts.append("" if images else PLACEHOLDER)
         else:
             raise UserError(f"it holds {part['type']}, and only text and images can be read")

@@ -7,10 +7,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ttrl.data.cells import Row, Table, loosely, mostly, some_of
+from ttrl.data.classes import names_of
 from ttrl.data.images import SUFFIXES, Picture
-from ttrl.data.names import find_split, names_split, same_split
+from ttrl.data.names import are_splits, find_split, names_split, same_split
 from ttrl.data.settings import DataConfig
 from ttrl.errors import UserError
 from ttrl.seeds import derive_seed
@@ -18,17 +20,23 @@ from ttrl.seeds import derive_seed
 Trails = dict[Path, tuple[str, ...]]  # for each photo, the folders that it lies in
 
 _NOTES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xml", ".yaml", ".yml", ".xmp", ".aae", ".ini", ".db")
+_HIDDEN = re.compile(  # what systems and file servers keep among the photos
+    r"\..*|__MACOSX|@eaDir|@__thumb|[@#$]recycle(?:\.bin)?|(?:#|@Recently-)snapshot"
+    r"|System Volume Information|lost\+found",
+    re.IGNORECASE,
+)
 _DATE = re.compile(r"(?:19|20)\d\d(?:[-_. ]?\d\d){0,2}")
 
 logger = logging.getLogger(__name__)
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    for top in sorted(folder.glob("*")):
-        for path in [top] if not top.is_dir() else top.rglob("*"):
-            relative = path.relative_to(folder)
-            if not any(part.startswith((".", "__MACOSX")) for part in relative.parts) and not path.is_dir():
-                yield relative
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """From `folder`. Links are followed, except back to a folder that they lie in."""
+    if (real := folder.resolve()) not in above:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not _HIDDEN.fullmatch(entry.name):
+                inner = _files(Path(entry), (*above, real)) if entry.is_dir() else [Path()]
+                yield from (entry.name / path for path in inner)
 
 
 def has_photos(folder: Path) -> bool:
@@ -77,7 +85,7 @@ def _levels(trails: Trails) -> list[set[str]]:
 
 def _within_split(folder: Path, trails: Trails, config: DataConfig) -> Trails:
     """The photos of the split that is wanted, or else of all. A split's folder is no class."""
-    options = set(map(loosely, config.choices or ()))
+    options = _by_spelling(config.choices or {})
     for at, names in enumerate(_levels(trails)):
         if config.split:
             found = find_split(names, config.split)
@@ -85,7 +93,7 @@ def _within_split(folder: Path, trails: Trails, config: DataConfig) -> Trails:
             if kept:
                 trails = {path: trail for path, trail in trails.items() if kept & set(trail[at : at + 1])}
                 return {path: trail[:at] + trail[at + 1 :] for path, trail in trails.items()}
-        elif mostly(names_split(name) and loosely(name) not in options for name in names):
+        elif are_splits([name for name in names if _spelling(name) not in options], len(names)):
             if len(names) > 1:
                 logger.warning("%s: reading all of %s. --split takes one.", folder, some_of(sorted(names)))
             return {path: trail[:at] + trail[at + 1 :] for path, trail in trails.items()}
@@ -114,11 +122,22 @@ def _answers(folder: Path, trails: Trails, config: DataConfig) -> dict[Path, str
         return {}
     else:
         at = level
-    return {path: _class_name(trail[at]) for path, trail in trails.items() if len(trail) > at}
+    names = dict(zip(sorted(levels[at]), map(_class_name, names_of(sorted(levels[at]))), strict=True))
+    return {path: names[trail[at]] for path, trail in trails.items() if len(trail) > at}
 
 
 def _class_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
+
+
+def _spelling(name: str) -> str:
+    """Without the spaces, and the signs that a folder's name cannot hold."""
+    return re.sub(r'[\s/\\:*?"<>|]', "", loosely(name))
+
+
+def _by_spelling(classes: Any) -> dict[str, str]:
+    labels = {spelling: label for label in classes for spelling in (_spelling(label), label)}
+    return {_spelling(name): label for label, name in classes.items()} | labels
 
 
 def _class_level(folder: Path, levels: Sequence[set[str]]) -> int | None:
@@ -134,16 +153,19 @@ def _class_level(folder: Path, levels: Sequence[set[str]]) -> int | None:
     return next(iter(worded or numbered), None)
 
 
-def _option_answers(folder: Path, trails: Trails, choices: Sequence[str]) -> dict[Path, str]:
-    options = {loosely(choice): choice for choice in choices} | {_class_name(choice): choice for choice in choices}
-    named = {
-        trail: [option for name in trail if (option := options.get(_class_name(name), options.get(loosely(name))))]
-        for trail in sorted(set(trails.values()) - {()})
-    }
+def _option_answers(folder: Path, trails: Trails, classes: Any) -> dict[Path, str]:
+    """A folder may go by a class's label or by its name, and may have an index before that."""
+    options = _by_spelling(classes)
+
+    def label_of(name: str) -> str | None:
+        spellings = name, _spelling(name), _spelling(re.sub(r"^n?\d+[-_. ]+", "", name))
+        return next(filter(None, map(options.get, spellings)), None)
+
+    named = {trail: list(filter(None, map(label_of, trail))) for trail in sorted(set(trails.values()) - {()})}
     strays = ["/".join(trail) for trail, found in named.items() if not found]
     if strays and len(strays) < len(named):
         raise UserError(
-            f"{folder}: the class folder {strays[0]!r} is none of the options [{some_of(choices, 26)}]. "
+            f"{folder}: the class folder {strays[0]!r} is none of the options [{some_of(list(classes), 26)}]. "
             "Add it to --choices, or run without a key: --columns.answer none."
         )
     if strays:

@@ -12,11 +12,10 @@ from typing import BinaryIO
 import pillow_heif
 from PIL import Image, ImageFile, PngImagePlugin
 
-from ttrl.data.pixels import as_shown
+from ttrl.data.pixels import MAX_ASPECT_RATIO, as_shown
 from ttrl.errors import UserError
 
 MAX_IMAGE_PIXELS = 120_000_000
-MAX_ASPECT_RATIO = 200
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
     *(".heic", ".heif", ".hif", ".jp2", ".j2k", ".jpf", ".jpx", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".pcx", ".qoi"),
@@ -33,36 +32,45 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 class UnreadableImage(UserError):
     """Raised for an image that was sound at start-up, so that a run can go on without it."""
 
-    def __init__(self, name: str, cause: Exception) -> None:
-        super().__init__(f"The image {name} cannot be read ({getattr(cause, 'strerror', None) or cause}).")
-        self.name = name
+    def __init__(self, picture: "Picture", cause: Exception) -> None:
+        super().__init__(f"The image {picture.name} cannot be read ({getattr(cause, 'strerror', None) or cause}).")
+        self.picture = picture
 
 
 class Picture:
     """A file, or bytes inside a table."""
 
-    __slots__ = ("_digest", "_pixel_digest", "_source", "name", "outline", "sketch")
+    __slots__ = ("known_digest", "_pixel_digest", "_source", "name", "outline", "sketch")
 
-    def __init__(self, name: str, source: Callable[[], bytes] | None = None) -> None:
+    def __init__(self, name: str, source: Callable[[], bytes] | None = None, digest: str = "") -> None:
         self.name = name
         self._source = source
-        self._digest = self._pixel_digest = ""
+        self.known_digest, self._pixel_digest = digest, ""
         self.outline = ""  # set by `check`: equal for copies that differ only in metadata, and seldom otherwise
         self.sketch = ""  # set by `check`: equal for equal content, and rarely otherwise
 
     def _open(self) -> BinaryIO:
         return io.BytesIO(self._source()) if self._source else Path(self.name).open("rb")
 
+    def _content(self) -> io.BytesIO:
+        """Always of the digest that was first seen, under which its encoding is cached."""
+        try:
+            with self._open() as file:
+                content = file.read()
+        except (OSError, ValueError) as error:
+            raise UnreadableImage(self, error) from None
+        digest = hashlib.sha256(content).hexdigest()[:32]
+        if self.known_digest not in ("", digest):
+            raise UnreadableImage(self, ValueError("it has changed since the run began"))
+        self.known_digest = digest
+        return io.BytesIO(content)
+
     @property
     def digest(self) -> str:
         """Identifies the content, whatever the file is called."""
-        if not self._digest:
-            try:
-                with self._open() as file:
-                    self._digest = hashlib.sha256(file.read()).hexdigest()[:32]
-            except OSError as error:
-                raise UnreadableImage(self.name, error) from None
-        return self._digest
+        if not self.known_digest:
+            self._content()
+        return self.known_digest
 
     @property
     def pixel_digest(self) -> str:
@@ -107,51 +115,50 @@ class Picture:
             raise UserError(f"the image {self.name} is {width}x{height}; the limit is {MAX_ASPECT_RATIO} to 1")
 
     def load(self, max_pixels: int, rough: bool = False) -> Image.Image:
-        """Upright RGB on a white ground, shrunk to at most `max_pixels`. `rough` lets a JPEG skip its finest detail."""
+        """`rough` lets a JPEG skip its finest detail."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                image = self._shown(math.isqrt(max_pixels) if rough else 0)
+                return as_shown(self._image(math.isqrt(max_pixels) if rough else 0), max_pixels)
         except _DECODE_ERRORS as error:
-            raise UnreadableImage(self.name, error) from None
-        scale = math.sqrt(max_pixels / (image.width * image.height))
-        if scale >= 1:
-            return image
-        size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
-        return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+            raise UnreadableImage(self, error) from None
 
-    def _shown(self, rough_side: int) -> Image.Image:
-        with self._open() as file:
-            opened = Image.open(file)
-            if rough_side:
-                opened.draft(None, (rough_side, rough_side))
-            return as_shown(opened)
+    def _image(self, rough_side: int) -> Image.Image:
+        opened = Image.open(self._content())
+        if rough_side:
+            opened.draft(None, (rough_side, rough_side))
+        return opened
 
 
 class HeldPicture(Picture):
     """A caller's PIL image. It is never changed."""
 
-    __slots__ = ("_image",)
+    __slots__ = ("_held",)
 
     def __init__(self, name: str, image: Image.Image) -> None:
         super().__init__(name)
-        self._image = image
+        self._held = image
 
     @property
     def digest(self) -> str:
-        if not self._digest:
+        if not self.known_digest:
             image = self.load(MAX_IMAGE_PIXELS)
-            self._digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
-        return self._digest
+            self.known_digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
+        return self.known_digest
 
     def check(self) -> None:
-        self._check_size(*self._image.size)
+        self._check_size(*self._held.size)
         self.sketch = self.outline = self._pixel_digest = self.digest
 
-    def _shown(self, rough_side: int) -> Image.Image:
+    def _image(self, rough_side: int) -> Image.Image:
+        if not getattr(self._held, "tile", None) or self._held.tell():
+            return self._held
         # Decoding a lazily opened file in place would keep its pixels for as long as the caller keeps the list.
-        if getattr(self._image, "tile", None) and Path(self.name).is_file() and not self._image.tell():
-            return super()._shown(rough_side)
-        return as_shown(self._image)
+        if file := getattr(self._held, "fp", None):
+            file.seek(0)
+            return Image.open(io.BytesIO(file.read()))
+        if not Path(self.name).is_absolute():  # its name may by now be another file's
+            raise ValueError("its file was closed before it was loaded")
+        return Image.open(self.name)
 
 
 def _is_whole(image: Image.Image, file: BinaryIO, length: int, tail: bytes) -> bool:

@@ -17,7 +17,7 @@ MAX_ANSWER_WORDS = 12
 _USUAL_LETTERS = range(8)  # A to H
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[.,;:!?]?(?!\S))")
 _IDEOGRAPH = re.compile("[\u3040-\u9fff]")  # Chinese and Japanese put no spaces between words
-_MATHS = re.compile(r"[\\^√π=!]|\d\s?[-+*/:]|[-+*/]\s?\d|\d[a-z]\b")
+_MATHS = re.compile(r"[\\^√π=!]|\d\s?[-+*/:]|[-+*/]\s?\d|\d ?[a-z]\b|^\$.+\$$")
 _WANTS_A_LETTER = re.compile(
     r"\b(?:letters?|characters?|points?|vertex|label(?:l?ed|s)?|marked|grade|vitamin|note|key|variable|blood)\b", re.I
 )
@@ -41,7 +41,7 @@ class Entry:
     fault: Literal["unmatched", "several", "letter"] = "unmatched"
 
 
-def read_key(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
+def read_key(entries: Sequence[Entry], answer_format: AnswerFormat, are_listed: bool) -> str:
     """Gives each entry its gold or its problem. Returns how the answers name options, in words."""
     entries = [entry for entry in entries if entry.answers and entry.answers != ("?",)]
     if _are_withheld(entries):
@@ -51,7 +51,7 @@ def read_key(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
     for entry in open_ended:
         _read_open(entry)
     _doubt_letters(open_ended, among_choices=len(closed) >= len(open_ended))
-    return _read_closed(closed, answer_format) if closed else ""
+    return _read_closed(closed, answer_format, are_listed) if closed else ""
 
 
 def _are_withheld(entries: Sequence[Entry]) -> bool:
@@ -63,9 +63,11 @@ def _are_withheld(entries: Sequence[Entry]) -> bool:
     )
 
 
-def _read_closed(entries: Sequence[Entry], answer_format: AnswerFormat) -> str:
+def _read_closed(entries: Sequence[Entry], answer_format: AnswerFormat, are_listed: bool) -> str:
     possible = [_readings(entry) for entry in entries]
     formats = settle_format(possible) if answer_format == "auto" else [answer_format]
+    if are_listed and "text" in formats:  # options that were printed with letters have no index
+        formats = [form for form in formats if not form.startswith("index")]
     # A file of letters with a stray text still means the letter, where an option's text is a letter too.
     ruling = [form for form in formats if sum(form in found for found in possible) >= 0.9 * len(possible)]
     used = set()

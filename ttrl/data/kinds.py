@@ -2,6 +2,8 @@
 
 import re
 
+from ttrl.answers.markup import without_quotations
+
 _MENTIONS_A_COUNT = re.compile(r"\bhow (?:many|much)\b|\bnumber of\b|^[^\d]{0,30}\d+ ?[-+*/×÷x] ?\d[^a-z]*$", re.I)
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 _QUANTITY = r"(?:[\w-]+ ){0,2}?(?:year|number|value|integer|digit|percent|age|amount|factor|fraction)"
@@ -22,6 +24,7 @@ _ASKS_AGAIN = re.compile(r", (?:and )?what (?:is|was)\b", re.IGNORECASE)
 
 
 def asks_for_a_number(text: str) -> bool:
+    text = without_quotations(text)
     if not _MENTIONS_A_COUNT.search(text):
         return False
     sentences = _SENTENCE_END.split(text)

@@ -35,6 +35,7 @@ class Listing(NamedTuple):
     stem: str  # the text without the list
     choices: tuple[str, ...]
     odds: Odds
+    stray: str = ""  # the letter of an option that follows without its mark
 
 
 def labelled(line: str) -> tuple[int | None, str]:
@@ -67,7 +68,11 @@ def _listing(text: str, found: tuple[str, tuple[str, ...], str] | None) -> Listi
     before, choices, after = found
     rest = [line for line in after.split("\n") if line.strip() and not _FORMAT_INSTRUCTION.search(line[:300])]
     stem = "\n".join([_HEADING.sub("", before.rstrip()), *rest]).strip()
-    return Listing(stem, choices, _odds(before, text[len(before) :].lstrip(" \t(（[")[:3], choices, "\n".join(rest)))
+    odds = _odds(before, text[len(before) :].lstrip(" \t(（[")[:3], choices, "\n".join(rest))
+    following = LETTERS[len(choices) : len(choices) + 1].replace("I", "")
+    is_inline = "\n" not in text[len(before) : len(text) - len(after)].strip()
+    has_stray = following and re.match(rf"(?:.* |.*\n\s*){following} +[^\s=]", f"{choices[-1] * is_inline}\n{after}")
+    return Listing(stem, choices, odds, following if has_stray else "")
 
 
 def _line_by_line(text: str) -> tuple[str, tuple[str, ...], str] | None:
@@ -134,8 +139,10 @@ def _odds(before: str, label: str, choices: Sequence[str], after: str) -> Odds:
     if all(choice.endswith("?") for choice in choices):
         return Odds.UNLIKELY
     if not on_a_new_line:
-        follows_the_question = re.search(r"(?:[?？]|[(（] ?[)）])\W{0,3}$", before[-8:]) or (
-            _CHOOSES.search(before) and before.rstrip().endswith((":", "."))
+        follows_the_question = (
+            re.search(r"(?:[?？=_]|[(（](?:\s|\\q?quad|\\)*[)）])\W{0,3}$", before[-24:])
+            or (capitals and len(choices) > 3)
+            or (_CHOOSES.search(before) and before.rstrip().endswith((":", ".")))
         )
         is_prose = mostly(map(_TASK.search, choices)) or _TASK.search(choices[-1] + "\n" + after)
         return Odds.LIKELY if follows_the_question and not is_prose else Odds.UNLIKELY

@@ -1,7 +1,9 @@
 """Whatever `--data` names, as a checked set of questions."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,10 +13,10 @@ from ttrl.data import demo
 from ttrl.data.benchmarks import BENCHMARKS, Benchmark, find_benchmark
 from ttrl.data.cells import Row, Table, Unsettled
 from ttrl.data.chats import flatten_chats
+from ttrl.data.classes import read_classes
 from ttrl.data.description import describe
-from ttrl.data.images import Picture
+from ttrl.data.images import Picture, UnreadableImage
 from ttrl.data.memory import held_table
-from ttrl.data.options import read_choices
 from ttrl.data.rows import Item, RowReader
 from ttrl.data.scoring import RULES
 from ttrl.data.settings import IN_MEMORY, DataConfig
@@ -35,8 +37,10 @@ def load_questions(config: DataConfig, held: Any = None, tolerant: bool = False)
     name = None if Path(config.data).expanduser().exists() else find_benchmark(config.data)
     benchmark = BENCHMARKS[name] if name else None
     if config.choices:
-        config = replace(config, choices=read_choices(config.choices))
+        config = replace(config, choices=read_classes(config.choices))
     table = _table(config, benchmark, held)
+    if table.names and not config.choices:
+        config = replace(config, choices=read_classes(table.names))
     is_ours = bool(benchmark) or table.classes is not None or (config.data == "demo" and held is None)
     rows, reader = _read(table, config, benchmark, is_ours)
     items = _select(reader.items, config, benchmark)
@@ -132,6 +136,18 @@ def _select(items: list[Item], config: DataConfig, benchmark: Benchmark | None) 
     if benchmark and config.limit:  # benchmarks come sorted by task, so their first rows are no sample of them
         items = sorted(items, key=lambda item: derive_seed(item.question.id))
     return items[: config.limit]
+
+
+def read_digests(data: QuestionSet) -> None:
+    """Reads every image whole, so that a run knows them by their content."""
+
+    def read(image: Picture) -> str:
+        with contextlib.suppress(UnreadableImage):  # it costs its question when it is needed
+            return image.digest
+        return ""
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(read, {image for question in data.questions for image in question.images if image.sketch}))
 
 
 def _check_images(items: Sequence[Item], tolerant: bool) -> dict[str, str]:

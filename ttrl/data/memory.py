@@ -35,7 +35,7 @@ def _row(where: str, item: Any) -> Row:
 
 def _cell(where: str, value: Any) -> Any:
     if isinstance(value, Image.Image):
-        return HeldPicture(getattr(value, "filename", "") or f"{IN_MEMORY} {where}", value)
+        return HeldPicture(str(getattr(value, "filename", "") or f"{IN_MEMORY} {where}"), value)
     if isinstance(value, list | tuple):
         return [_cell(f"{where}[{number}]", part) for number, part in enumerate(value)]
     if isinstance(value, dict):  # a chat's turn can hold an image

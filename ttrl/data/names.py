@@ -1,6 +1,7 @@
 """What people call their columns and their splits."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 # Each row takes the first of these that it fills.
@@ -72,10 +73,16 @@ def usual_split(name: str) -> str | None:
     return next((usual for usual, spellings in _SPLITS.items() if name.casefold() in spellings), None)
 
 
-def names_split(name: str, wanted: str | None = None) -> bool:
-    """True for `test`, `seg_test` or `test-00001.parquet`. Without `wanted`, any usual split counts."""
-    words = [name, *re.split(r"[\W_\d]+", name)]
-    return any(same_split(word, wanted) if wanted else usual_split(word) for word in words)
+def names_split(name: str, wanted: str) -> bool:
+    """True for `test`, `seg_test` or `test-00001.parquet`."""
+    return any(same_split(word, wanted) for word in [name, *re.split(r"[\W_\d]+", name)])
+
+
+def are_splits(names: Iterable[str], total: int) -> bool:
+    """Most of `total` names differ only in a split's word: `seg_train, seg_test`, not `steam_train, goods_train`."""
+    parted = [re.findall(r"[^\W_\d]+", name.casefold()) for name in names]
+    rests = Counter(tuple(w for w in words if not usual_split(w)) for words in parted if any(map(usual_split, words)))
+    return 2 * max(rests.values(), default=0) > total
 
 
 def same_split(one: str, other: str) -> bool:

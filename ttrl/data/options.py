@@ -1,14 +1,11 @@
-"""Options as they are given in a cell, on the command line or in a file of names."""
+"""Options as they are given in a cell."""
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ttrl.data.cells import as_list, as_text, mostly, unpacked
 from ttrl.data.listings import find_listing, labelled
-from ttrl.data.tables import open_text
-from ttrl.data.types import MAX_OPTIONS
 from ttrl.errors import UserError
 
 Options = tuple[str, ...]
@@ -16,40 +13,6 @@ Options = tuple[str, ...]
 _SEPARATORS = "\n|;"
 _INITIAL = re.compile(r"[A-Z]\. ?([^\W\d_]{3,})")
 _LATIN = re.compile(r"[a-z]{2,}(?:a|ae|i|is|us|um|[ae]ns|(?:ide|p|gen)e?s|color)")
-_LIST_MARK = re.compile(r"^(?:[-*•]|\d{1,4}[.):]?)\s+")
-
-
-def read_choices(given: list[str]) -> list[str]:
-    """The options that `--choices` stands for: names, perhaps as a shell cut them up, or a file of names."""
-    names = list(given)
-    if len(names) == 1:
-        path = Path(names[0]).expanduser()
-        if len(names[0]) < 4096 and len(path.name) < 256 and path.is_file():
-            names = _names_in(path)
-        elif path.suffix[1:].isalpha() or "/" in names[0]:
-            raise UserError(f"--choices: there is no file {given[0]}. Give a file with a name to a line, or cat,dog.")
-    elif any(name.endswith(",") for name in names[1:-1]) or any(re.search(r".,$|^,.", name) for name in names):
-        names = [name.strip() for name in " ".join(names).split(",") if name.strip()]
-    if not 2 <= len(names) <= MAX_OPTIONS:
-        raise UserError(f"--choices takes 2 to {MAX_OPTIONS:,} options, and {given[0]!r} gives {len(names):,}.")
-    return names
-
-
-def _names_in(path: Path) -> list[str]:
-    with open_text(path) as file:
-        text = file.read()
-    if (items := as_list(text)) is not None:
-        return [as_text(item) for item in items]
-    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("# ")]
-    if len(lines) == 1:
-        lines = lines[0].split("|" if "|" in lines[0] else ",")
-    marks = [mark[0].strip(" \t.):") for line in lines if (mark := _LIST_MARK.match(line))]
-    if marks in ([str(at + first) for at in range(len(lines))] for first in (0, 1)) or (
-        len(marks) == len(lines) and not any(map(str.isdigit, marks))
-    ):
-        lines = [_LIST_MARK.sub("", line) for line in lines]
-    names = [re.sub(r'^"(.*)"$', r"\1", line.strip().rstrip(",;").strip()) for line in lines]  # a sheet's one column
-    return [name for name in names if name]
 
 
 def parse_cells(cells: Sequence[tuple[str, Any]]) -> list[Options]:

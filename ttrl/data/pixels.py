@@ -1,8 +1,8 @@
-"""A decoded image of any mode, as the upright RGB picture that a viewer shows."""
+"""A decoded image of any mode, as the model is shown it. Model cards quote this code, so it stands alone."""
 
 import struct
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageStat
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -13,21 +13,26 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SENSOR_BITS = (8, 10, 12, 14, 16)
-_DIMMEST_PEAK = 1 / 16  # floats that stay below this share of a scale are not on that scale
+MAX_ASPECT_RATIO = 200
 
 
-def as_shown(image: Image.Image) -> Image.Image:
-    """A new image, with no metadata by which a processor could turn it once more."""
+def as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
+    """A new, upright RGB image within `max_pixels`, with no metadata by which a processor could turn it once more."""
     image.load()
     turn = _turn(image)
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _eight_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+        image = image.convert("RGBA")
+        is_light = ImageStat.Stat(image.convert("L"), image.getchannel("A")).mean[0] > 200  # it would vanish on white
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
+    image = image.convert("RGB") if turn is None else image.convert("RGB").transpose(turn)
     image.info = {}
-    return image if turn is None else image.transpose(turn)
+    if (scale := (max_pixels / (image.width * image.height)) ** 0.5) >= 1:
+        return image
+    width, height = (int(side * scale) or 1 for side in image.size)
+    size = min(width, MAX_ASPECT_RATIO * height), min(height, MAX_ASPECT_RATIO * width)
+    return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -44,14 +49,11 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
     values = numpy.asarray(image).astype("float64")
     known = values[numpy.isfinite(values)]
-    low, high = (known.min(), known.max()) if known.size else (0, 0)
-    whole = not (known % 1).any()
-    if low >= 0 and image.mode == "F" and _DIMMEST_PEAK <= high <= 1:
-        values *= 255
-    elif low >= 0 and whole and high < 2**16:
-        widened = not (known % 257).any()  # 8 bits stretched to 16, however dark
-        bits = 16 if widened else next(bits for bits in _SENSOR_BITS if high < 2**bits)
-        values = values * 255 / (2**bits - 1)
-    elif not (low >= 0 and 255 * _DIMMEST_PEAK <= high < 256):
-        values = (values - low) * 255 / (high - low) if high > low else numpy.full_like(values, 128)
+    if not (known % 257).any() or known.min() == known.max():  # 8 bits stretched to 16, however dark
+        values /= 257
+    else:
+        low, high = numpy.percentile(known, (1, 99))
+        if high > low:  # a few hot pixels must not set the range
+            known = known[(known >= 2 * low - high) & (known <= 2 * high - low)]
+        values = (values - known.min()) * 255 / numpy.ptp(known)
     return Image.fromarray(numpy.nan_to_num(values).clip(0, 255).astype("uint8"))

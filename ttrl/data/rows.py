@@ -1,11 +1,12 @@
 """From rows of any origin to questions and an answer key."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ttrl.answers import Kind
+from ttrl.answers import LETTERS, Kind
 from ttrl.data.cells import Row, Table, Unsettled, as_text, is_blank, mostly
 from ttrl.data.chats import PLACEHOLDER, has_placeholder_at_an_end, without_placeholders
 from ttrl.data.columns import Columns
@@ -18,7 +19,7 @@ from ttrl.data.names import CLASS_ANSWERS, REPLY_ANSWERS, among
 from ttrl.data.options import Options, parse_cells
 from ttrl.data.pictures import PictureFinder, image_values, looks_like_an_image
 from ttrl.data.settings import DataConfig
-from ttrl.data.types import LABELS, MAX_OPTIONS, Gold, Question
+from ttrl.data.types import LABELS, MAX_NAME_CHARACTERS, MAX_OPTIONS, Gold, Question
 from ttrl.errors import UserError
 
 MAX_QUESTION_CHARACTERS = 100_000
@@ -26,6 +27,8 @@ MAX_IMAGES = 32
 _MAX_STRATUM_CHARACTERS = 80
 _IN_THE_TEXT = "the text"
 _STRAYS = 0.01  # published files that list options in their text have a few rows that nobody could score
+_BENCHMARK_STRAYS = 0.34  # its user cannot mend a row. More than these, and it is the declaration that is wrong
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -46,14 +49,6 @@ class _Draft:
     listing: Listing | None
 
 
-@contextmanager
-def _naming(row: Row) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise type(error)(f"{row.where}: {error}.") from None
-
-
 class RowReader:
     """Reads the rows into `items`, and notes in `origins` where each part of a question came from."""
 
@@ -61,6 +56,9 @@ class RowReader:
         """`is_ours`: a benchmark's declaration or a folder's listing made the rows, so nothing is left to guess."""
         self._rows, self._config, self._is_ours = rows, config, is_ours
         self._is_declared = is_ours and table.classes is None
+        self._classes: dict[str, str] = dict(config.choices or {})  # type: ignore[arg-type]
+        self._names = tuple(self._classes.values())
+        self._labels = () if (labels := tuple(self._classes)) == self._names else labels
         self.finder = PictureFinder(table.folder, config.image_root)
         self.columns = Columns(rows, config, self.finder, guess=not is_ours)
         if config.question and self.columns.roles["question"]:
@@ -76,33 +74,41 @@ class RowReader:
             role: [name for name in self.columns.names(role) if any(not is_blank(row.cells.get(name)) for row in rows)]
             for role in ("question", "image", "choices", "answer")
         }
-        self.answer_format = ""
+        self.answer_format, self._left_out = "", 0
         self.items = self._read()
 
     def _read(self) -> list[Item]:
         drafts = []
         for row, choices in zip(self._rows, self._given_options(), strict=True):
-            with _naming(row):
+            with self._reading(row):
                 drafts.append(self._draft(row, choices))
         self._take_listings(drafts)
-        entries, seen = [], dict[str, str]()
-        for number, draft in enumerate(drafts, start=1):
-            with _naming(draft.row):
-                question = self._question(draft, number)
+        entries, seen = [], dict[str, Row]()
+        for draft in drafts:
+            with self._reading(draft.row):
+                question = self._question(draft)
                 if question.id in seen:
                     raise UserError(
-                        f"the id {question.id!r} is a duplicate of {seen[question.id]}. "
+                        f"the id {question.id!r} is a duplicate of {seen[question.id].where}. "
                         "--columns.id names another column, or `none` to number the rows"
                     )
-            seen[question.id] = draft.row.where
-            entries.append(self._entry(draft, question))
-        self.answer_format = read_key(entries, self._config.answer_format)
-        refuse_problems(entries, _STRAYS if self.origins["choices"] == [_IN_THE_TEXT] else 0)
+                seen[question.id] = draft.row
+                entries.append(self._entry(draft, question))
+        are_listed = self.origins["choices"] == [_IN_THE_TEXT]
+        self.answer_format = read_key(entries, self._config.answer_format, are_listed)
+        refuse_problems(entries, _BENCHMARK_STRAYS if self._is_declared else _STRAYS * are_listed)
         used = self.columns.used()
-        return [
-            Item(entry.where, entry.question, entry.gold, _strata(row, used))
-            for entry, row in zip(entries, self._rows, strict=True)
-        ]
+        return [Item(one.where, one.question, one.gold, _strata(seen[one.question.id], used)) for one in entries]
+
+    @contextmanager
+    def _reading(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self._left_out += 1
+            if not self._is_declared or self._left_out > _BENCHMARK_STRAYS * len(self._rows):
+                raise type(error)(f"{row.where}: {error}.") from None
+            logger.warning("Left out: %s: %s.", row.where, error)
 
     def _given_options(self) -> list[Options]:
         if names := self.columns.each_option:
@@ -113,7 +119,7 @@ class RowReader:
             own = [tuple(options) for options in lists]
         else:
             own = parse_cells([(row.where, self.columns.cell(row, "choices")) for row in self._rows])
-        flag = tuple(self._config.choices or ())
+        flag = self._names
         if flag and all(own) and flag not in own:
             raise Unsettled(f"{self._rows[0].where}: the data has options of its own, so --choices has no effect.")
         if flag and not all(own):
@@ -162,19 +168,32 @@ class RowReader:
                     self.origins["choices"].append(_IN_THE_TEXT)
                 draft.text, draft.choices = listing.stem, listing.choices
 
-    def _question(self, draft: _Draft, number: int) -> Question:
+    def _question(self, draft: _Draft) -> Question:
         row, text, choices = draft.row, draft.text, draft.choices
         if len(choices) == 1 or len(choices) > MAX_OPTIONS:
             raise UserError(f"a question takes 2 to {MAX_OPTIONS:,} options, and this has {len(choices)}")
+        if draft.listing and draft.listing.stray and choices == draft.listing.choices:
+            raise UserError(f"option {draft.listing.stray} is not marked like the others")
+        if len(choices) > len(LETTERS) and max(map(len, choices)) > MAX_NAME_CHARACTERS:
+            raise UserError(
+                f"so many options are asked by name, and a name has at most {MAX_NAME_CHARACTERS} characters"
+            )
         if not all(choices):
             raise UserError(f"option {LABELS[choices.index('')]} is empty")
         if not text and not draft.images:
             raise UserError("it has neither a question nor an image")
-        name = as_text(self.columns.cell(row, "id")) or f"row-{row.number or number}"
+        name = as_text(self.columns.cell(row, "id")) or f"row-{row.number}"
         if re.search("[\ud800-\udfff]", name + text + "".join(choices)):
             raise UserError("its text holds half of a Unicode character")
         kind = "choice" if choices else self._open_kind(row, text)
-        return Question(name + (f"-{row.turn}" if row.turn else ""), text, draft.images, choices, kind)
+        return Question(
+            name + (f"-{row.turn}" if row.turn else ""),
+            text,
+            draft.images,
+            choices,
+            kind,
+            self._labels * (choices is self._names),
+        )
 
     def _stated_kind(self, row: Row) -> str:
         return self._config.kind or as_text(row.cells.get("kind")).lower()
@@ -189,7 +208,9 @@ class RowReader:
         row, answers = draft.row, draft.answers
         column = [name for name in self.columns.roles["answer"] if not is_blank(row.cells.get(name))][:1]
         is_class = "answer" not in self.columns.mapped and bool(among(column, CLASS_ANSWERS))
-        if is_class and not question.choices:
+        if question.choices is self._names:
+            answers = tuple(self._classes.get(answer, answer) for answer in answers)
+        elif is_class and not question.choices:
             answers = tuple(answer.replace("_", " ") for answer in answers)
         rule = as_text(row.cells.get("scoring")) or ("equal" if self._is_declared else None)
         is_trusted = self._is_ours or self._stated_kind(row) == "text"

@@ -23,7 +23,7 @@ class DataConfig:
         columns: Your column for each of id, image, question, choices and answer; `none` for no column.
         image_root: The folder in which the images now lie.
         question: The question, for a folder of images or a table that has none.
-        choices: The options that go with --question, such as cat,dog; or a file with a name to a line.
+        choices: The options that go with --question, such as cat,dog; or a class file.
         kind: Read open answers as a number or as text. Default: by the question's wording.
         answer_format: How the answer column names an option. index0 counts from 0, index1 from 1.
     """
@@ -38,6 +38,6 @@ class DataConfig:
     columns: dict[str, str] = field(default_factory=dict)
     image_root: str | None = None
     question: str | None = None
-    choices: list[str] | None = None
+    choices: list[str] | dict[str, str] | None = None
     kind: Kind | None = None
     answer_format: AnswerFormat = "auto"

@@ -14,7 +14,7 @@ from ttrl.data.sheets import read_delimited, read_workbook
 from ttrl.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
-_SPACE = re.compile(r"[ \t\r\n]*")
+_VALUE = re.compile(r"[^ \t\r\n]")
 
 
 def read_file(path: Path, expected: Collection[str] = (), split: str | None = None) -> Table:
@@ -24,7 +24,7 @@ def read_file(path: Path, expected: Collection[str] = (), split: str | None = No
         raise UserError(f"{path}: cannot read a {suffix or 'bare'} file. Save it as {', '.join(SUFFIXES)}.")
     if suffix == ".xlsx":
         return read_workbook(path, expected, split)
-    return Table(read_parquet(path) if suffix == ".parquet" else _read_text(path, expected), path.parent)
+    return read_parquet(path) if suffix == ".parquet" else Table(_read_text(path, expected), path.parent)
 
 
 @contextmanager
@@ -47,62 +47,28 @@ def _read_text(path: Path, expected: Collection[str]) -> Iterator[Row]:
 
 
 def _read_json(path: Path, text: str) -> Iterator[Row]:
-    for number, item in _JsonItems(path, text):
+    for number, item in _json_items(path, text):
         if not isinstance(item, dict):
             raise UserError(f"{path}, row {number}: expected an object with a question or an image.")
         yield make_row(f"{path}, row {number}", item, item.values())
 
 
-class _JsonItems:
+def _json_items(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """The items of an array with their numbers, or values one after another with their lines."""
-
-    def __init__(self, path: Path, text: str) -> None:
-        self._path, self._text = path, text
-        self._at, self._line = 0, 1
-        # Numbers stay as written, so that an option such as 1.50 or an id such as 1e3 is not respelled.
-        self._decoder = json.JSONDecoder(
-            parse_float=str, parse_int=str, parse_constant=lambda _: None, object_pairs_hook=_unique
-        )
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        while self._next_character():
-            line = self._line
-            if self._take("["):
-                yield from enumerate(self._array(), start=1)
-            elif (wrapped := _wrapped_rows(value := self._value())) is not None:
-                yield from enumerate(wrapped, start=1)
-            else:
-                yield line, value
-
-    def _array(self) -> Iterator[Any]:
-        while not self._take("]"):
-            yield self._value()
-            if not self._take(",") and self._next_character() != "]":
-                raise UserError(f"{self._path}, line {self._line}: not valid JSON (Expecting ',' or ']').")
-
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _next_character(self) -> str:
-        self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-        return self._text[self._at : self._at + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._next_character() == mark
-        self._at += found
-        return found
-
-    def _value(self) -> Any:
+    # Numbers stay as written, so that an option such as 1.50 or an id such as 1e3 is not respelled.
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None, object_pairs_hook=_unique)
+    start, end, line = 0, 0, 1
+    while found := _VALUE.search(text, end):
+        start, line = found.start(), line + text.count("\n", start, found.start())
         try:
-            value, end = self._decoder.raw_decode(self._text, self._at)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            found = self._text[error.pos : error.pos + 20].partition("\n")[0]
-            raise UserError(f"{self._path}, line {error.lineno}: not valid JSON ({error.msg}: {found!r}).") from None
+            rest = text[error.pos : error.pos + 20].partition("\n")[0]
+            raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}: {rest!r}).") from None
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{self._path}, line {self._line}: {error}.") from None
-        self._move(end)
-        return value
+            raise UserError(f"{path}, line {line}: {error}.") from None
+        rows = value if isinstance(value, list) else _wrapped_rows(value)
+        yield from [(line, value)] if rows is None else enumerate(rows, start=1)
 
 
 def _wrapped_rows(value: Any) -> list[Any] | None:

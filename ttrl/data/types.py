@@ -12,11 +12,13 @@ _CITES_POSITION = re.compile(
     r"|(?:options?|choices?|answers?) (?:above|below|\d))\b|以上|上述",
     re.IGNORECASE,
 )
-# A leading "A" before an ordinary word is the article.
-_CITES_LABEL = re.compile(r"(?<![\w'’.-])(?!^A (?!(?:and|or|is|only|but)\b)[a-z\d])([A-Z])(?![\w'’-])")
+# "Both A and B" and "C only" cite other options. "Grade A" and "vitamin C tablet" are names.
+_JOINS = r"(?i:[\s,;&/()]|\b(?:both|and|n?or|n?either|only|but|not|all|of|same|as|is|are|correct|true|options?)\b)"
+_CITES_LABEL = re.compile(rf"{_JOINS}*([A-Z])(?:{_JOINS}*\W?$|{_JOINS}+[A-Z]\b)")
 _QUESTION_CITES_LABEL = re.compile(r"\b(?:[Oo]ption|[Cc]hoice)s? \(?[A-Z]\b")
 
 MAX_OPTIONS = 1000
+MAX_NAME_CHARACTERS = 500
 # What stands for each option in answers and records: A to Z, then AA, AB... A prompt can list only the first 26.
 LABELS = tuple(islice(("".join(label) for size in count(1) for label in product(LETTERS, repeat=size)), MAX_OPTIONS))
 
@@ -30,6 +32,7 @@ class Question:
     images: tuple[Picture, ...] = ()
     choices: tuple[str, ...] = ()
     kind: Kind = "text"
+    labels: tuple[str, ...] = ()  # what the user calls the choices, if that is not what the model is asked
 
     @property
     def letters(self) -> tuple[str, ...]:
@@ -46,14 +49,15 @@ class Question:
             return False
         return not any(
             _CITES_POSITION.search(choice)
-            or set(_CITES_LABEL.findall(choice)) & set(self.letters)
+            or ((cited := _CITES_LABEL.match(choice)) and cited[1] in self.letters)
             or (len(choice) == 1 and choice.upper() in self.letters)
             for choice in self.choices
         )
 
     def rotated(self, shift: int) -> "Question":
         """The question with option number `shift` shown first."""
-        return replace(self, choices=self.choices[shift:] + self.choices[:shift]) if shift else self
+        choices, labels = (options[shift:] + options[:shift] for options in (self.choices, self.labels))
+        return replace(self, choices=choices, labels=labels) if shift else self
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,23 +60,25 @@ def predict(
         found = witness.add_to(share, [pool[: selection.k] for pool in pools])
         rows = selection.rows(share, pools)
         rows[EVIDENCE] = [
-            {"prediction": row} | one.to_row() for row, one in zip(rows.pop(PREDICTIONS), found, strict=True)
+            {"question_id": row["question_id"], "prediction": row} | one.to_row()
+            for row, one in zip(rows.pop(PREDICTIONS), found, strict=True)
         ]
         return rows
 
     with journal.timing("rollouts"):
         batches.run("Scoring", "scored", questions, work)
         if witness:
-            from_main(lambda: journal.append(PREDICTIONS, _widen(journal, questions)))
+            from_main(lambda: journal.rewrite(PREDICTIONS, _widen(journal, questions)))
     rows = from_main(lambda: {row["question_id"]: row for row in journal.read(PREDICTIONS)})
-    return [prediction_of(question, rows[question.id], batches.lost.get(question.id, "")) for question in questions]
+    return [
+        prediction_of(question, rows.get(question.id), journal.progress.lost.get(question.id, ""))
+        for question in questions
+    ]
 
 
 def _widen(journal: Journal, questions: Sequence[Question]) -> list[Row]:
-    rows, found = [], {}
-    for row in journal.read(EVIDENCE):
-        rows.append(row["prediction"])
-        found[row["prediction"]["question_id"]] = Evidence.from_row(row)
+    stored = {row["prediction"]["question_id"]: row for row in journal.read(EVIDENCE)}
+    rows, found = [row["prediction"] for row in stored.values()], {n: Evidence.from_row(r) for n, r in stored.items()}
     stages = {
         "alone": conclude(questions, {name: Evidence(one.own) for name, one in found.items()}),
         "without_neighbours": conclude(questions, {name: replace(one, look=None) for name, one in found.items()}),

@@ -56,8 +56,9 @@ def _as_answer(question: Question, chosen: object) -> str | None:
         return None if chosen is None else str(chosen)
     if chosen in question.letters:
         return str(chosen)
-    if chosen in question.choices:
-        return question.letters[question.choices.index(chosen)]
+    for options in (question.labels, question.choices):
+        if chosen in options:
+            return question.letters[options.index(chosen)]
     raise UserError(f"The selector gave {chosen!r} for question {question.id}, which is no option's letter or text.")
 
 

@@ -16,7 +16,11 @@ def find_adapter(name: str) -> Path:
         import huggingface_hub
 
         try:
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["adapter_*", ASKING]))
+            folder = Path(
+                huggingface_hub.snapshot_download(
+                    name, allow_patterns=["adapter_*", "chat_template.*", "tokenizer_config.json", ASKING]
+                )
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"The adapter {name} is neither a folder nor a reachable Hub id.") from error
     for candidate in (folder, folder / "adapter"):
@@ -44,3 +48,12 @@ def read_adapter_config(adapter: Path) -> dict[str, Any]:
     if not any(adapter.glob("adapter_model.*")):  # PEFT would look for it on the Hub
         raise UserError(f"{adapter} holds no weights: adapter_model.safetensors is missing.")
     return config
+
+
+def chat_template_of(adapter: Path) -> str | None:
+    """The one that was saved with it, in any of the places where transformers has kept it."""
+    if (adapter / "chat_template.jinja").is_file():
+        return (adapter / "chat_template.jinja").read_text(encoding="utf-8")
+    files = [adapter / name for name in ("chat_template.json", "tokenizer_config.json")]
+    templates = (read_object(file).get("chat_template") for file in files if file.is_file())
+    return next((template for template in templates if isinstance(template, str)), None)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import re
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import peft
 import safetensors
 import torch
 
-from ttrl.errors import UserError
+from ttrl.errors import CannotWork, UserError
 from ttrl.models.adapter_folder import read_adapter_config
 from ttrl.models.load import LoadedModel
 from ttrl.models.lora import use_lean_lora
@@ -61,13 +62,13 @@ def _same_checkpoint(first: str, second: str) -> bool:
     if Path(first).is_dir() and Path(second).is_dir():
         return Path(first).samefile(second)
     if Path(first).is_absolute() or Path(second).is_absolute():  # a download, or a folder that has moved
-        return _short_name(first) == _short_name(second)
+        return short_name(first).casefold() == short_name(second).casefold()
     return first.casefold() == second.casefold()
 
 
-def _short_name(name: str) -> str:
+def short_name(name: str) -> str:
     cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", name)
-    return (cached[1] if cached else Path(name).name).casefold()
+    return cached[1] if cached else Path(name).name
 
 
 def load_adapter(model: LoadedModel, adapter: Path, trainable: bool = False) -> None:
@@ -94,7 +95,10 @@ def load_adapter(model: LoadedModel, adapter: Path, trainable: bool = False) -> 
 def ready_adapter(model: LoadedModel, trainable: bool) -> None:
     use_lean_lora(model.module)
     decoder = model.decoder.model.get_submodule(model.prompter.family.decoder)
-    reached = {id(w) for part in (decoder, model.decoder.model.get_output_embeddings()) for w in part.parameters()}
+    head = model.decoder.model.get_output_embeddings()
+    if trainable and hasattr(head, "lora_A"):
+        raise CannotWork("This adapter covers lm_head, which TRL cannot train. Export it, and train on that model.")
+    reached = {id(weight) for part in (decoder, head) for weight in part.parameters()}
     weights = [weight for name, weight in model.module.named_parameters() if "default" in name.split(".")]
     for weight in weights:
         weight.requires_grad_(trainable and id(weight) in reached)
@@ -105,7 +109,15 @@ def ready_adapter(model: LoadedModel, trainable: bool) -> None:
 
 
 def save_adapter(model: LoadedModel, folder: Path) -> None:
+    model.module.create_or_update_model_card = lambda _: None  # PEFT's is a blank form
     model.module.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+    share_weights(folder, like="adapter_config.json")
+
+
+def share_weights(folder: Path, like: str) -> None:
+    """safetensors ignores the umask, and writes for its owner alone."""
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / like, file)
 
 
 def digest_of(adapter: Path) -> str:

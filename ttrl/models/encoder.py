@@ -13,13 +13,14 @@ from torch import Tensor
 
 from ttrl.data.images import Picture
 from ttrl.lru import Lru
+from ttrl.models import digests
 from ttrl.models.attention import steady_attention
 from ttrl.models.prompts import Prompter
 from ttrl.models.store import Store
 
 CACHE_BYTES = 1 << 30
 _CACHE_IMAGES = 80  # however large they are: a batch of 64 is asked several times over
-_LAYOUT = 1  # raise it when a picture is decoded, or an entry laid out, in another way
+_LAYOUT = 2  # raise it when a picture is decoded, or an entry laid out, in another way
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,7 @@ class ImageEncoder:
         for part in (part for part in model.modules() if id(part) not in elsewhere):
             digest.update(repr([getattr(part, name, None) for name in ("scaling", "_active_adapter")]).encode())
             digest.update(bytes([bool(getattr(part, "_disable_adapters", False))]))
-            for weight in part.parameters(recurse=False):
-                digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy())
+            digest.update(digests.of_tensors(part.parameters(recurse=False)).encode())
         return digest.hexdigest()
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ import peft
 import torch
 
 from ttrl.errors import UserError
+from ttrl.models import digests
 from ttrl.models.adapters import weights_of
 from ttrl.models.families import family_of
 from ttrl.models.load import LoadedModel, attention_for, base_of, load_prompter, wrap_model
@@ -41,6 +42,10 @@ class Held:
     def has_adapter(self) -> bool:
         return bool(getattr(self.module, "peft_config", None))
 
+    @property
+    def digest(self) -> str:
+        return digests.of_tensors(self.module.parameters())
+
     def prompter(self, **settings: Any) -> Prompter:
         config = base_of(self.module).config
         if self.processor is None and not self.name:
@@ -52,6 +57,17 @@ class Held:
 
     @contextlib.contextmanager
     def borrowed(self, prompter: Prompter, store: Store | None) -> Iterator[LoadedModel]:
+        with self.restored():
+            base = base_of(self.module)
+            base.set_attn_implementation(attention_for(base.config))  # FlashAttention cannot take a tree's mask
+            for part in self.module.modules():
+                for flag in ("gradient_checkpointing", "activation_checkpointing"):
+                    if vars(part).get(flag) is True:  # a layer that checkpoints itself drops its memory
+                        setattr(part, flag, False)
+            yield wrap_model(self.module, prompter, store)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
         """Undoes all that happens inside: modes, hooks, settings, added layers and changes to its adapter."""
         base, parts = base_of(self.module), list(self.module.modules())
         configs = [part.config for part in parts if hasattr(part, "config")] + [base.generation_config]
@@ -63,12 +79,7 @@ class Held:
         hooks = [(part._forward_hooks, dict(part._forward_hooks)) for part in parts]
         adapter = [(weight, weight.data.clone()) for name, weight in base.named_parameters() if "lora_" in name]
         try:
-            base.set_attn_implementation(attention_for(base.config))  # FlashAttention cannot take a tree's mask
-            for part in parts:
-                for flag in ("gradient_checkpointing", "activation_checkpointing"):
-                    if vars(part).get(flag) is True:  # a layer that checkpoints itself drops its memory
-                        setattr(part, flag, False)
-            yield wrap_model(self.module, prompter, store)
+            yield
         finally:
             for part, fields in saved:
                 vars(part).clear()
@@ -85,7 +96,7 @@ class Held:
         """Take back what an earlier `train` left, so that a cell that is run twice gives one result."""
         if self.module not in _ADAPTED:
             return
-        if (weights := _ADAPTED.pop(self.module)) is not None:
+        if (weights := _ADAPTED[self.module]) is not None:
             peft.set_peft_model_state_dict(self.module, weights)
             return
         for name, part in list(self.module.named_modules()):
@@ -102,13 +113,17 @@ class Held:
             raise UserError("To go on from an adapter, give a PeftModel with that one alone, or the base and adapter=.")
 
     def adopt(self, adapter: Path) -> None:
+        self.rewind()
         if self.has_adapter:
             _ADAPTED[self.module] = {name: weight.clone() for name, weight in weights_of(self.module).items()}
             peft.set_peft_model_state_dict(self.module, peft.load_peft_weights(str(adapter), device="cpu"))
             return
         _ADAPTED[self.module] = None
         gradients = [(weight, weight.requires_grad) for weight in self.module.parameters()]
+        modes = [(part, part.training) for part in self.module.modules()]
         peft.PeftModel.from_pretrained(self.module, adapter)  # puts the layers into the model itself, in fp32
+        for part, training in modes:
+            part.training = training
         self.module._hf_peft_config_loaded = True  # so that its own save_pretrained and disable_adapters know
         for weight, requires_grad in gradients:
             weight.requires_grad_(requires_grad)

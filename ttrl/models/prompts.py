@@ -1,5 +1,6 @@
 """From a chat to token ids, through the checkpoint's own template. Needs no weights."""
 
+import copy
 import functools
 import hashlib
 import io
@@ -63,7 +64,11 @@ class Prompter:
         max_pixels: int | None = None,
         max_prompt_tokens: int = 16_384,
         thinking: bool = False,
+        template: str | None = None,
     ) -> None:
+        if template and template != processor.chat_template:
+            processor = copy.deepcopy(processor)
+            processor.chat_template = template
         self.config = config
         self.family = family_of(config)
         self.processor = processor

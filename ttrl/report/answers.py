@@ -1,19 +1,10 @@
-"""Answers that a person gave after the run, and what may honestly be concluded from them."""
+"""What may honestly be concluded from a person's answers, and the order in which the report asks for them."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from ttrl.answers import same_answer
-from ttrl.data.cells import as_text, loosely
-from ttrl.data.names import role_of
-from ttrl.data.tables import read_file
-from ttrl.data.types import Question
-from ttrl.errors import UserError
-from ttrl.journal import Row
-from ttrl.report.sheet import from_text
 from ttrl.runs.records import Records
 from ttrl.runs.thumbnails import MAX_THUMBNAILS, drawn_order
 from ttrl.statistics import clopper_pearson, sampled_gain
@@ -25,52 +16,6 @@ _CHANGED_FOR_EACH_RANDOM = 2
 
 def same(first: str | None, second: str | None) -> bool:
     return first == second or (first is not None and second is not None and same_answer(first, second))
-
-
-def read_answers(path: Path, records: Records) -> dict[str, Row]:
-    by_id = {question.id: question for question in records.data.questions}
-    file_names = [(Path(image.name).name, q) for q in by_id.values() for image in q.images]
-    repeats = Counter(name for name, _ in file_names)
-    known = {name: question for name, question in file_names if repeats[name] == 1}
-    found: dict[str, Row] = {}
-    for row in read_file(path, ("id", "answer")).rows:
-        cells = {role_of(name) or name: from_text(as_text(value)) for name, value in reversed(row.cells.items())}
-        name, text = cells.get("id") or cells.get("image"), cells.get("answer", "")
-        if not name:
-            raise UserError(f"{row.where}: --answers needs the columns id and answer, and has {', '.join(row.cells)}.")
-        if not (question := by_id.get(name) or known.get(Path(name).name)):
-            raise UserError(f"{row.where}: the run has no question {name!r}.")
-        answer, drawn = _as_stored(question, text, row.where), cells.get("drawn", "").casefold() or UNKNOWN
-        if "confidence" in cells:  # the sheet itself, edited: the rows that were left alone are no one's word
-            if same(answer, records.predictions.get(question.id, {}).get("answer")):
-                continue
-            drawn = PICKED
-        if question.id in found and not same(found[question.id]["answer"], answer):
-            raise UserError(f"{row.where}: {name!r} has another answer in an earlier row.")
-        if answer or drawn == RANDOM:  # a drawn photo that could not be told keeps its place in the draw
-            found[question.id] = {
-                "id": question.id,
-                "answer": answer,
-                "drawn": drawn if drawn in (RANDOM, UNKNOWN) else PICKED,
-            }
-    if not any(row["answer"] for row in found.values()):
-        raise UserError(f"{path} holds no answers. It needs the columns id and answer.")
-    return found
-
-
-def _as_stored(question: Question, text: str, where: str) -> str | None:
-    if not (text and question.choices):
-        return text or None
-    options = list(zip(question.letters, question.choices, strict=True))
-    for matches in (
-        lambda _, choice: choice == text,
-        lambda _, choice: loosely(choice) == loosely(text),
-        lambda letter, _: letter == text.upper() and len(letter) == 1,
-        lambda _, choice: same_answer(choice, text),  # a spreadsheet respells numbers
-    ):
-        if letter := next((letter for letter, choice in options if matches(letter, choice)), None):
-            return letter
-    raise UserError(f"{where}: {text!r} is none of the options of {question.id} ({', '.join(question.choices[:10])}).")
 
 
 def _changed(records: Records) -> list[str]:
@@ -117,6 +62,8 @@ def estimate(records: Records) -> dict[str, Any]:
     if marks:
         figures |= {"accuracy": sum(marks) / len(marks), "interval": clopper_pearson(sum(marks), len(marks))}
     changed = _changed(records)
+    counted = {*drawn, *sample(changed)}
+    figures["after_a_gap"] = sum(answers[name]["drawn"] == RANDOM and name not in counted for name in given)
     if checked := sample(changed):  # one that could not be told counts as neither fixed nor broken
         told = [name for name in checked if answers[name]["answer"]]
         fixed, broken = (

@@ -1,6 +1,7 @@
 """What makes an adapter usable without ttrl: its processor, how it was asked, and a model card."""
 
 import copy
+import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -9,12 +10,14 @@ from typing import Any
 
 import jinja2
 
+from ttrl.data import pixels
 from ttrl.data.types import Question
-from ttrl.models.adapter_folder import ASKING
+from ttrl.models.adapter_folder import ASKING, read_object
 from ttrl.models.prompts import Prompter
+from ttrl.report.verdict import without_file_names
 from ttrl.rollouts.options import menu
 from ttrl.rollouts.wording import Wording
-from ttrl.runs.files import ADAPTER, write_atomically
+from ttrl.runs.files import ADAPTER, write_atomically, write_unless_edited
 from ttrl.runs.records import Records
 
 CARD = "README.md"
@@ -32,22 +35,30 @@ def save_processor(prompter: Prompter, folder: Path) -> None:
     processor.save_pretrained(folder)
 
 
-def ship(records: Records, summary: Mapping[str, Any], prompter: Prompter) -> None:
-    settings, folder, questions = records.settings, records.path / ADAPTER, records.data.questions
+def ship(records: Records, summary: Mapping[str, Any], prompter: Prompter | None) -> None:
+    """Without a `prompter`, only the figures are new."""
+    folder = records.path / ADAPTER
+    asking = _asking(records, prompter) if prompter else read_object(folder / ASKING)
+    asking |= {"verdict": without_file_names(summary["verdict"]), "quantize": records.settings["quantize"]}
+    if prompter:
+        save_processor(prompter, folder)
+    write_atomically(folder / ASKING, json.dumps(asking, indent=1) + "\n")
+    write_unless_edited(records.path, f"{ADAPTER}/{CARD}", model_card(asking))
+
+
+def _asking(records: Records, prompter: Prompter) -> dict[str, Any]:
+    settings, questions = records.settings, records.data.questions
     asking: dict[str, Any] = {name: settings[name] for name in _KEPT} | {"max_pixels": prompter.max_pixels}
     example = questions[0]
     if len({question.text for question in questions}) == 1:
         asking["question"] = example.text
     if len({frozenset(choices) for choices in {question.choices for question in questions}}) == 1:
-        asking["choices"] = list(example.choices)
+        asking |= {"choices": list(example.choices)} | ({"labels": list(example.labels)} if example.labels else {})
     if "question" not in asking:  # a card is for others to read, so it quotes no one question of the user's data
         choices = example.choices and (tuple(asking.get("choices") or _STAND_IN.choices))
-        example = Question("", _STAND_IN.text, example.images, choices, example.kind)
-    asking |= {"data": "demo"} if summary["demo"] else {}
-    asking |= {"verdict": summary["verdict"], "usage": _usage(prompter, settings, example, records.progress.ranked)}
-    save_processor(prompter, folder)
-    write_atomically(folder / ASKING, json.dumps(asking, indent=1) + "\n")
-    write_atomically(folder / CARD, model_card(asking, merged=False))
+        example = Question("", _STAND_IN.text, example.images, choices, example.kind, tuple(asking.get("labels", ())))
+    asking |= {"data": "demo"} if settings["data"] == "demo" else {}
+    return asking | {"usage": _usage(prompter, settings, example, records.progress.ranked)}
 
 
 def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question, is_closed: bool) -> dict[str, Any]:
@@ -58,7 +69,7 @@ def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question, 
         settings["ask"] == "names",
         is_closed,
     )
-    question = Question("", question.text, question.images[:1], question.choices, question.kind)
+    question = Question("", question.text, question.images[:1], question.choices, question.kind, question.labels)
     chat = wording.chat(question)
     text, start = prompter.text(chat), prompter.tokenizer.bos_token
     usage = {"prompt": text, "has_image": bool(chat.images), "sees_images": prompter.family.sees_images}
@@ -72,13 +83,15 @@ def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question, 
     replies = [
         [list(ids) for ids in shown.replies[at : at + shown.ways]] for at in range(0, len(shown.replies), shown.ways)
     ]
-    return usage | {"options": dict(zip(question.choices, replies, strict=True))}
+    return usage | {"options": dict(zip(question.labels or question.choices, replies, strict=True))}
 
 
-def model_card(asking: Mapping[str, Any], merged: bool) -> str:
+def model_card(asking: Mapping[str, Any]) -> str:
+    """Of a merged model, if `asking` has the figures of its `export`."""
     # Literals of Python, and fences longer than any in the text: what the user typed stays text.
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ttrl.report", "assets"), trim_blocks=True)
     environment.filters["literal"] = lambda value: repr(value).replace("```", r"\x60\x60\x60")
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", json.dumps(asking))), default=0))
     is_on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", asking["model"]))
-    return environment.get_template("card.md").render(**asking, merged=merged, fence=fence, is_on_hub=is_on_hub)
+    more = {"fence": fence, "is_on_hub": is_on_hub, "pixels": inspect.getsource(pixels).partition("\n\n")[2]}
+    return environment.get_template("card.md").render({**asking, **more, "merged": asking.get("export")})

@@ -1,6 +1,6 @@
 """Runs side by side, on the questions that all of them scored."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import combinations
 from statistics import fmean
@@ -9,7 +9,7 @@ from typing import Any
 from ttrl.errors import UserError
 from ttrl.report import metrics
 from ttrl.report.answers import same
-from ttrl.report.arms import answers_of, arms
+from ttrl.report.arms import answers_of, arms, contents
 from ttrl.report.verdict import MANY_CUT_OFF
 from ttrl.rollouts.checked import UNITS
 from ttrl.runs.records import Records
@@ -21,10 +21,6 @@ _CONDITIONS = {
     "image budgets": ("max_pixels",),
 }
 _MOST_PAIRED = 12  # runs; their pairs grow with the square
-
-
-def _contents(run: Records) -> dict[str, Hashable]:
-    return {q.id: (q.text, q.choices, tuple(image.sketch for image in q.images)) for q in run.data.questions}
 
 
 def _cost(run: Records, names: Sequence[str]) -> dict[str, float]:
@@ -58,16 +54,9 @@ def compare(runs: Sequence[Records], failures: dict[str, str], must_share: bool)
 
 
 def _side_by_side(runs: Sequence[Records]) -> dict[str, Any]:
-    answers, contents = [answers_of(run) for run in runs], [_contents(run) for run in runs]
-    # An id alone is not enough: two files may both number their rows from 1.
-    shared = [
-        name
-        for name in answers[0]
-        if all(
-            name in given and content[name] == contents[0][name]
-            for given, content in zip(answers, contents, strict=True)
-        )
-    ]
+    answers = [answers_of(run) for run in runs]
+    scored = [set(map(contents(run).get, given)) for run, given in zip(runs, answers, strict=True)]
+    shared = [name for name, content in contents(runs[0]).items() if all(content in some for some in scored)]
     if not shared:
         return {}
     labelled = [name for name in shared if all(name in run.data.key for run in runs)]

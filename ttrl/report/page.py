@@ -28,13 +28,13 @@ def render_page(records: Records, summary: Mapping[str, Any]) -> str:
     queued, thumbnails = set(queue), records.thumbnails()
     shown = [question for question in records.data.questions if question.id in queued]
     replies = sum(len(pools.get(question.id, ())) for question in shown for pools in records.phases.values())
-    lists = {choices: number for number, choices in enumerate(dict.fromkeys(question.choices for question in shown))}
+    distinct = dict.fromkeys(question.labels or question.choices for question in shown)
+    lists = {choices: number for number, choices in enumerate(distinct)}
     cards = [
         _Card(records, question, max(200, _TEXT_BUDGET // max(1, replies))).build()
-        | {"images": thumbnails.get(question.id, []), "list": lists[question.choices]}
+        | {"images": thumbnails.get(question.id, []), "list": lists[question.labels or question.choices]}
         for question in shown
     ]
-    inputs = records.state.identity.inputs
     return environment.get_template("page.html").render(
         name=records.path.name,
         summary=summary,
@@ -52,7 +52,8 @@ def render_page(records: Records, summary: Mapping[str, Any]) -> str:
             "lists": list(lists),
             "queue": queue,
             "gallery": "classes" in summary,
-            "storage": inputs["data's questions"][:16] + inputs["data's images"][:16],
+            "names": [pair for q in shown[:1] for pair in zip(q.labels, q.choices, strict=False)],
+            "storage": records.state.id,  # a rescored run starts from its own record
             "given": {
                 q.id: {"answer": name_of(q, row["answer"]), "drawn": row["drawn"]}
                 for q in records.data.questions

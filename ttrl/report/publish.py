@@ -9,7 +9,7 @@ from typing import Any
 from ttrl.report import tables
 from ttrl.report.sheet import write_csv
 from ttrl.report.tables import Summary, Table
-from ttrl.runs.files import write_atomically
+from ttrl.runs.files import write_unless_edited
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {c: f"\\{c}" for c in "&%$#_{}"}
@@ -19,12 +19,12 @@ def publish(result: Summary, folder: Path) -> None:
     table = tables.by_arm(result)
     folder.mkdir(parents=True, exist_ok=True)
     notes = [table.note, *result["caveats"]]
-    write_atomically(folder / "comparison.json", json.dumps(result, indent=2) + "\n")
-    write_atomically(
-        folder / "comparison.md", _markdown(table) + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
+    write_unless_edited(folder, "comparison.json", json.dumps(result, indent=2) + "\n")
+    write_unless_edited(
+        folder, "comparison.md", _markdown(table) + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
     )
-    write_atomically(folder / "comparison.tex", _latex(table))
-    write_atomically(folder / "comparison.csv", write_csv(_numbers(result)))
+    write_unless_edited(folder, "comparison.tex", _latex(table))
+    write_unless_edited(folder, "comparison.csv", write_csv(_numbers(result)))
     for name, draw, arms in (
         ("gain", _draw_gains, [arm for arm in result["arms"] if "gain" in arm]),
         ("coverage", _draw_coverage, [arm for arm in result["arms"] if arm.get("coverage")]),

@@ -10,6 +10,7 @@ from ttrl.predictions import Prediction, name_of, prediction_of
 from ttrl.runs.records import Records
 
 COLUMNS = ("id", "image", "answer", "confidence", "runner_up")
+CHECKED, CORRECTED, NOT_TOLD = "checked", "corrected", "drawn, not answered"
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 _NUMBER = re.compile(r"-\d+(?:\.\d+)?")
 
@@ -23,8 +24,10 @@ def predictions_of(records: Records) -> list[Prediction]:
         prediction = prediction_of(question, records.predictions.get(question.id), lost.get(question.id, ""))
         if answer := name_of(question, records.answers.get(question.id, {}).get("answer")):
             agrees = answer == prediction.answer
-            other, note = (prediction.runner_up, "checked") if agrees else (prediction.answer, "corrected")
+            other, note = (prediction.runner_up, CHECKED) if agrees else (prediction.answer, CORRECTED)
             prediction = replace(prediction, answer=answer, confidence=1.0, runner_up=other, note=note)
+        elif question.id in records.answers:
+            prediction = replace(prediction, note=NOT_TOLD)
         made.append(prediction)
     return made
 
@@ -44,7 +47,14 @@ def write_csv(rows: Iterable[Sequence[str]]) -> bytes:
     return text.getvalue().encode("utf-8-sig", "backslashreplace")  # Excel takes a file without the mark for ANSI
 
 
-def as_csv(predictions: Sequence[Prediction]) -> bytes:
-    header = [*COLUMNS, *["note"] * any(one.note for one in predictions)]
-    rows = ([p.id, p.image, p.answer or "", f"{p.confidence:.4f}", p.runner_up or "", p.note] for p in predictions)
-    return write_csv([header, *(row[: len(header)] for row in rows)])
+def as_csv(records: Records) -> bytes:
+    """A column is left out if no row needs it. `note` and `drawn` say which rows hold a person's answers."""
+    names = {q.id: dict(zip(q.labels, q.choices, strict=False)) for q in records.data.questions}
+    rows = [
+        [p.id, p.image, p.answer or "", f"{p.confidence:.4f}", p.runner_up or "", names[p.id].get(p.answer or "", "")]
+        + [p.note, records.answers.get(p.id, {}).get("drawn", "")]
+        for p in predictions_of(records)
+    ]
+    header = [*COLUMNS, "name", "note", "drawn"]
+    kept = [at for at, name in enumerate(header) if name in COLUMNS or any(row[at] for row in rows)]
+    return write_csv([row[at] for at in kept] for row in (header, *rows))

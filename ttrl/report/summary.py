@@ -21,8 +21,14 @@ def summarise(records: Records, latex_failures: Mapping[str, int]) -> dict[str, 
     progress, settings = records.progress, records.settings
     summary = (summarise_training if records.command == "train" else metrics.summarise_evaluation)(records)
     summary |= {"ask": settings["ask"], "consult": settings["consult"], "demo": settings["data"] == "demo"}
+    if progress.consulted is not None:  # fewer photos were trained on than were labelled
+        summary |= {"consult": ",".join(progress.consulted) or "none", "labels_consult": settings["consult"]}
     more = {name: getattr(progress, name) for name in ("screen", "preflight", "rescored_from", "lost")}
-    more |= {"classes": classes(records), "latex_failures": dict(latex_failures)}
+    more |= {
+        "classes": classes(records),
+        "latex_failures": dict(latex_failures),
+        "key_from_answers": records.is_answered,
+    }
     if records.answers and not all(name in records.data.key for name in records.predictions):
         more["checks"] = estimate(records)
     summary |= {name: value for name, value in more.items() if value}
@@ -37,12 +43,14 @@ def classes(records: Records) -> list[dict[str, Any]]:
     if len({question.text for question in questions}) > 1 or not all(question.images for question in questions):
         return []
     correct = metrics.marks(data, {question.id: records.predictions[question.id]["answer"] for question in questions})
-    predicted = Counter(dict.fromkeys((choice for listed in {q.choices for q in questions} for choice in listed), 0))
+    predicted = Counter(
+        dict.fromkeys((choice for listed in {q.labels or q.choices for q in questions} for choice in listed), 0)
+    )
     right: Counter[str] = Counter()
     mistaken: dict[str, Counter[str]] = defaultdict(Counter)
     for question in questions:
         answer = name_of(question, records.predictions[question.id]["answer"]) or "(no answer)"
-        predicted[answer] += 1
+        predicted[name_of(question, records.answers.get(question.id, {}).get("answer")) or answer] += 1
         if question.id in correct:
             truth = name_of(question, data.key[question.id].accepted[0]) or ""
             predicted[truth] += 0

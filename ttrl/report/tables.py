@@ -215,14 +215,21 @@ def by_arm(result: Summary) -> Table:
         + [f"{percent(arm.get('after'))} {'' if 'gain' in arm else _span(arm.get('interval'))}".strip()]
         + [_points(arm["gain"], arm["gain_interval"]) if "gain" in arm else ""]
         + [figure(arm, name, ".0f") for name in ("training_seconds", "updates", "tokens", "layer_applications")]
-        + [f"{arm['stopped']} stopped early" if arm.get("stopped") else ""]
+        + [
+            f"{arm['stopped']} stopped early"
+            if arm.get("stopped")
+            else "No clear change" * (arm.get("p_value", 0) >= 0.05)
+        ]
         for arm in result["arms"]
     ]
     rows += [[name, *[""] * 9, f"Did not finish: {reason}"] for name, reason in result["failures"].items()]
     is_training = any("updates" in arm for arm in result["arms"])
     header = ["Arm", "Seeds", "Questions", "Before", "After" if is_training else "Accuracy", "Gain"]
     header += ["Training, s", "Updates", "Tokens", "Layers", "Note"]
-    note = "Means over seeds. Each 95% interval covers the questions, and the seeds where there are several."
+    note = (
+        "Means over seeds, on the questions that the arms share. "
+        "Each 95% interval covers the questions, and the seeds where there are several."
+    )
     return Table("Arms", header, rows, note, last_is_text=True).without_blanks()
 
 

@@ -38,9 +38,10 @@ def _print_table(table: Table) -> None:
         _say(table.note)
 
 
-def print_summary(summary: Summary, folder: Path) -> None:
+def print_summary(summary: Summary, labels: Path) -> None:
+    folder = labels.parent
     _print_table(tables.headline(summary))
-    _say(f"\n{summary['verdict']}\nLabels: {folder / files.SHEET}\nReport: {folder / files.REPORT}")
+    _say(f"\n{summary['verdict']}\nLabels: {labels}\nReport: {folder / files.REPORT}")
     if summary["command"] == "train":
         _say(f"Adapter: {folder / files.ADAPTER}")
 

@@ -1,27 +1,47 @@
 """What a run showed, in a few plain sentences."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from ttrl.data.cells import some_of
 
 Summary = Mapping[str, Any]
 
 MANY_CUT_OFF = 0.2
-_NAMED_LOST = 3
+_NAMED_LOST, _MANY_LOST = 3, 0.05
+_LEFT_OUT = "left out for an image that could not be read"
 
 
 def verdict(summary: Summary) -> str:
     is_training = summary["command"] == "train"
     sentences = ["This is the demo, on generated shapes."] * summary["demo"]
     sentences += _training(summary) if is_training else _evaluation(summary)
+    if summary.get("key_from_answers"):
+        sentences.append("The answer key is the answers that you gave.")
     sides = [summary["before"], summary["after"]] if is_training else [summary["metrics"]]
     if (cut_off := max(side["truncated"] for side in sides)) >= MANY_CUT_OFF:
         sentences.append(f"{cut_off:.0%} of the replies were cut off, so this also measures --max_new_tokens.")
-    if lost := summary.get("lost"):
-        names = ", ".join(list(lost)[:_NAMED_LOST]) + ", ..." * (len(lost) > _NAMED_LOST)
-        sentences.append(f"{len(lost)} left out for an image that could not be read: {names}.")
     if failures := summary.get("latex_failures"):
         sentences.append(f"{sum(failures.values())} LaTeX comparisons failed or timed out, and counted as not equal.")
+    if lost := summary.get("lost"):
+        sentences.append(f"{len(lost)} {_LEFT_OUT}: {some_of(list(lost), _NAMED_LOST)}.")
     return " ".join(sentences)
+
+
+def failure(summary: Summary) -> str | None:
+    """Why a run that came to its end is still no success."""
+    if summary.get("training", {}).get("failed"):
+        return f"Training failed: {summary['training']['stopped']}."
+    lost = len(summary.get("lost", ()))
+    if lost > 1 and lost > _MANY_LOST * (lost + summary["questions"]):
+        return f"{lost} questions have no answer, as their images could not be read. --resume tries them again."
+    return None
+
+
+def without_file_names(verdict: str) -> str:
+    """Fit to be published."""
+    return re.sub(f"({_LEFT_OUT}): .*", r"\1.", verdict, flags=re.DOTALL)
 
 
 def _points(difference: float, interval: Sequence[float]) -> str:
@@ -62,7 +82,7 @@ def _training(summary: Summary) -> list[str]:
 
 
 def _checks(checks: Summary) -> list[str]:
-    sentences = [f"You gave {checks['answers']} answers, of which {checks['corrected']} correct the sheet."]
+    sentences = [f"You gave {checks['answers']} answers, and {checks['corrected']} of them changed a label."]
     if "accuracy" in checks:
         low, high = checks["interval"]
         how = "drawn at random" if checks["drawn_by_ttrl"] else "of them"
@@ -79,7 +99,11 @@ def _checks(checks: Summary) -> list[str]:
     elif not checks["drawn_by_ttrl"]:
         sentences.append("That holds for the rest only if you chose these at random; the report's Check view does.")
     if checks["could_not_tell"]:
-        sentences.append(f"{checks['could_not_tell']} more could not be told, and the accuracy leaves them out.")
+        sentences.append(
+            f"{checks['could_not_tell']} more were drawn and have no answer, so the accuracy leaves them out."
+        )
+    if checks["after_a_gap"]:
+        sentences.append(f"{checks['after_a_gap']} do not count yet: Check has a photo to ask before them.")
     return sentences
 
 

@@ -8,7 +8,6 @@ from scipy.special import softmax
 
 from ttrl.data.types import MAX_OPTIONS, Question
 from ttrl.journal import Shares
-from ttrl.predictions import SHOWN_SHARES
 from ttrl.rewards.evidence import LEAST_CAPTIONS, LEAST_NEIGHBOURHOOD, Evidence
 from ttrl.rewards.neighbours import NEIGHBOURS, agreement_over_chance, nearest, spread_votes
 
@@ -23,7 +22,7 @@ Member = tuple[Question, Evidence]
 
 
 def conclude(questions: Sequence[Question], evidence: Mapping[str, Evidence]) -> dict[str, Shares]:
-    """The leading options of each question that has evidence."""
+    """Every option's share, the leader first, for each question that has evidence."""
     votes = {}
     for members in _groups([(q, evidence[q.id]) for q in questions if evidence.get(q.id, Evidence()).own is not None]):
         names = {name: at for at, name in enumerate(_names(members))}
@@ -33,7 +32,7 @@ def conclude(questions: Sequence[Question], evidence: Mapping[str, Evidence]) ->
         for (question, _), row, own in zip(members, shares, columns, strict=True):
             firsts = numpy.sort(numpy.unique(own, return_index=True)[1])  # options of the same text are one answer
             values = row[own[firsts]] / row[own[firsts]].sum()
-            leading = numpy.argsort(-values, kind="stable")[:SHOWN_SHARES]
+            leading = numpy.argsort(-values, kind="stable")
             votes[question.id] = {question.letters[firsts[at]]: float(values[at]) for at in leading}
     return votes
 

@@ -90,11 +90,13 @@ class Witness:
         self._blanks: dict[object, dict[object, float]] = {}
 
     def poll(
-        self, questions: Sequence[Question], variants: Sequence[Sequence[Variant]]
+        self, questions: Sequence[Question], variants: Sequence[Sequence[Variant]], voters_from: int = 0
     ) -> tuple[list[list[Rollout]], list[Evidence]]:
         menus = self._menus([question for question, pool in zip(questions, variants, strict=True) if pool])
         pools, odds = self._policy.poll(questions, variants, list(menus.values()))
-        return pools, self._gather(questions, pools, dict(zip(menus, odds, strict=True)))
+        return pools, self._gather(
+            questions, [pool[voters_from:] or pool for pool in pools], dict(zip(menus, odds, strict=True))
+        )
 
     def add_to(self, questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) -> list[Evidence]:
         menus = self._menus(questions)

@@ -70,7 +70,7 @@ class CheckedEngine:
                 results = list(call(alive)) if alive else []
                 break
             except UnreadableImage as error:
-                names = {job.question_id for job in alive if any(i.name == error.name for i in job.chat.images)}
+                names = {job.question_id for job in alive if error.picture in job.chat.images}
                 if not names:
                     raise
                 self.lost.update(dict.fromkeys(names, str(error)))

@@ -10,6 +10,8 @@ from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.types import Sampling, Variant
 from ttrl.seeds import derive_seed
 
+LABELLING_SIZE = 9
+
 
 @dataclass(frozen=True)
 class Pool:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ttrl.answers import LETTERS
-from ttrl.data.types import Question
+from ttrl.data.types import MAX_NAME_CHARACTERS, Question
 from ttrl.models.prompts import Chat
 
 ANSWER_CUE = "Answer:"
@@ -61,7 +61,9 @@ def suits_names(question: Question) -> bool:
 
 @functools.lru_cache(1024)
 def _can_be_named(text: str, choices: tuple[str, ...]) -> bool:
-    return len(choices) > len(LETTERS) or bool(text) and Question("", text, choices=choices).can_rotate
+    are_distinct = len(set(map(spoken, choices))) == len(set(choices))  # else they would split their likelihood
+    is_fit = bool(text) and are_distinct and max(map(len, choices), default=0) <= MAX_NAME_CHARACTERS
+    return len(choices) > len(LETTERS) or is_fit and Question("", text, choices=choices).can_rotate
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,11 @@ from ttrl.runs.files import (
     STATE,
     STOPPED,
     THUMBNAILS,
+    WRITTEN,
     json_lines,
     read_lines,
     write_atomically,
+    write_unless_edited,
 )
 from ttrl.runs.state import Identity, State, read_state, refuse_changes, refuse_short
 
@@ -37,12 +39,12 @@ _APPENDED = (ROLLOUTS, PREDICTIONS, EVIDENCE)
 _LOCK = ".lock"
 
 
-def refuse_if_used(path: Path, resume: bool) -> None:
+def refuse_if_used(path: Path, resume: bool, resumable: bool = True) -> None:
     if path.exists() and not path.is_dir():
         raise UserError(f"--output {path} is a file.")
     contents = {entry.name for entry in path.glob("*")} - {_LOCK, STOPPED, f"{STATE}.partial"}
     if contents and not (resume and STATE in contents):
-        advice = "continue it with --resume, or choose" if STATE in contents else "choose"
+        advice = "continue it with --resume, or choose" if resumable and STATE in contents else "choose"
         raise UserError(f"The folder {path} is already used: {advice} another --output.")
 
 
@@ -81,7 +83,7 @@ class RunFolder(Journal):
                     os.truncate(path / name, state.sizes.get(name, 0))
             (path / STOPPED).unlink(missing_ok=True)
             run.commit()
-            run.write(CONFIG, identity.as_config())
+            write_unless_edited(path, CONFIG, identity.as_config())
             on_failure.pop_all()
         return run
 
@@ -99,6 +101,12 @@ class RunFolder(Journal):
         if self.is_writer:
             with (self.path / name).open("ab") as file:
                 file.write(json_lines(rows).encode())
+
+    def rewrite(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        if self.is_writer:
+            self.state.sizes[name] = 0  # first: a file that is shorter than the state says counts as damaged
+            self.write(STATE, json.dumps(self.state.to_json()))
+            self.write(name, json_lines(rows))
 
     def read(self, name: str) -> Iterator[Row]:
         return read_lines(self.path / name)
@@ -133,7 +141,7 @@ class RunFolder(Journal):
     def discard(self) -> None:
         """Empty the folder of a run that was refused before it did anything, so that its name can be used again."""
         if self.is_writer:
-            for name in (CONFIG, QUESTIONS, THUMBNAILS, ANSWERS, *_APPENDED):
+            for name in (CONFIG, WRITTEN, QUESTIONS, THUMBNAILS, ANSWERS, *_APPENDED):
                 (self.path / name).unlink(missing_ok=True)
             for name in ("wandb", "checkpoints", ADAPTER):
                 shutil.rmtree(self.path / name, ignore_errors=True)

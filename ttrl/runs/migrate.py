@@ -1,8 +1,10 @@
-"""Reads what format 1 stored as format 2. Nothing is rewritten on disk unless the run is resumed."""
+"""Reads what earlier formats stored as the current one. Nothing is rewritten on disk unless the run is resumed."""
 
 import contextlib
 from pathlib import Path
 from typing import Any
+
+from ttrl.data.classes import as_setting
 
 _CONTROLS = {
     "random": "rewards were random",
@@ -14,7 +16,16 @@ _REPLACED = ("grpo", "limit", "max_pixels")
 _OWN_SIZE = ("zero-shot", "cot", "describe", "prm-bas")  # methods that set n and reasoning themselves
 
 
-def state_from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+def current_state(state: dict[str, Any]) -> dict[str, Any]:
+    if state["format"] == 1:
+        state = _state_from_format_1(state)
+    if state["format"] == 2 and (choices := state["identity"]["settings"].get("choices")):
+        # A class was then asked just as it was listed.
+        state["identity"]["settings"]["choices"] = as_setting(dict(zip(choices, choices, strict=True)))
+    return state | {"format": 3}
+
+
+def _state_from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     identity = state["identity"]
     settings = settings_from_format_1(identity["settings"])
     facts = {"control": _CONTROLS.get(settings.get("reward", "")), "greedy": settings.get("method") in _OWN_SIZE[:2]}

@@ -2,11 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ttrl.data.cells import some_of
 from ttrl.data.images import Picture
 from ttrl.data.types import Gold, Question, QuestionSet
 from ttrl.errors import UserError
@@ -24,6 +27,7 @@ def question_row(data: QuestionSet, question: Question) -> Row:
     """In the columns of a question file, so that it can be read back as one."""
     row: Row = {"id": question.id, "images": [image.name for image in question.images]}
     row |= {"question": question.text, "choices": list(question.choices), "kind": question.kind}
+    row |= {"class_labels": list(question.labels)} if question.labels else {}
     if gold := data.key.get(question.id):
         row["answer"] = gold.accepted[0] if len(gold.accepted) == 1 else list(gold.accepted)
         row |= {"scoring": gold.rule} if gold.rule != "equal" else {}
@@ -32,8 +36,9 @@ def question_row(data: QuestionSet, question: Question) -> Row:
 
 def stored_question_rows(data: QuestionSet) -> Iterator[Row]:
     for question in data.questions:
-        sketches = [image.sketch for image in question.images]
-        yield question_row(data, question) | {"strata": data.strata.get(question.id, {}), "sketches": sketches}
+        images = question.images
+        known = {"sketches": [image.sketch for image in images], "digests": [image.known_digest for image in images]}
+        yield question_row(data, question) | {"strata": data.strata.get(question.id, {})} | known
 
 
 def fingerprints(data: QuestionSet) -> dict[str, str]:
@@ -51,10 +56,12 @@ def read_questions(path: Path) -> QuestionSet:
     questions, key, strata = [], {}, {}
     try:
         for row in read_lines(path / QUESTIONS):
-            images = tuple(Picture(name) for name in row["images"])
+            digests = row.get("digests") or [""] * len(row["images"])
+            images = tuple(Picture(name, digest=digest) for name, digest in zip(row["images"], digests, strict=True))
             for image, sketch in zip(images, row["sketches"], strict=True):
                 image.sketch = sketch
-            questions.append(Question(row["id"], row["question"], images, tuple(row["choices"]), row["kind"]))
+            choices, labels = tuple(row["choices"]), tuple(row.get("class_labels", ()))
+            questions.append(Question(row["id"], row["question"], images, choices, row["kind"], labels))
             strata[row["id"]] = row["strata"]
             if answer := row.get("answer"):
                 accepted = tuple(answer) if isinstance(answer, list) else (answer,)
@@ -64,32 +71,54 @@ def read_questions(path: Path) -> QuestionSet:
     return QuestionSet(questions, key, strata)
 
 
-def with_lost_questions(data: QuestionSet, stored: QuestionSet) -> QuestionSet:
-    """For a resumed run: a question whose picture has since broken or gone keeps its place, and is noted as lost."""
-    loaded = {question.id: question for question in data.questions}
-    lost = dict(data.unreadable) | {
-        q.id: f"the image {image.name} is missing"
-        for q in stored.questions
-        for image in q.images
-        if q.id not in loaded and not Path(image.name).exists()
-    }
-    if not lost or not all(q.id in loaded or q.id in lost for q in stored.questions):
+def as_resumed(data: QuestionSet, path: Path, lost: Collection[str]) -> QuestionSet:
+    """The run's own questions, or a refusal. One whose picture has broken or gone keeps its place, as unreadable.
+
+    The picture of a question in `lost` was never seen, so it may have been replaced.
+    """
+    stored, loaded = read_questions(path), {question.id: question for question in data.questions}
+    if not stored.questions:
         return data
-    if len(lost) == len(stored.questions):
-        raise UserError(f"None of the run's images can be read: {next(iter(lost.values()))}.")
-    questions = [q if q.id in lost else loaded[q.id] for q in stored.questions]
-    key = {q.id: gold for q in questions if (gold := (stored if q.id in lost else data).key.get(q.id))}
-    return replace(data, questions=questions, key=key, unreadable=lost)
+    absent = [question for question in stored.questions if question.id not in loaded]
+    gone = {q.id: f"the image {i.name} is missing" for q in absent for i in q.images if not Path(i.name).exists()}
+    unreadable, names = dict(data.unreadable) | gone, {question.id for question in stored.questions}
+    pairs = [(old, loaded[old.id]) for old in stored.questions if old.id in loaded]
+    seen = [(old, new) for old, new in pairs if old.id not in unreadable and old.id not in lost]
+    differences = {
+        "questions": [name for name in loaded if name not in names]
+        + [question.id for question in absent if question.id not in gone]
+        + [old.id for old, new in pairs if (old.text, old.choices) != (new.text, new.choices)],
+        "images": [old.id for old, new in seen if not _same_images(old.images, new.images)],
+        "answers": [old.id for old, _ in pairs if stored.key.get(old.id) != data.key.get(old.id)],
+    }
+    if changes := [f"the data's {part} changed ({some_of(ids, 3)})" for part, ids in differences.items() if ids]:
+        raise UserError(f"Cannot go on with {path}: {'; '.join(changes)}.")
+    questions = [q if q.id in unreadable else loaded[q.id] for q in stored.questions]
+    return replace(data, questions=questions, key=stored.key, strata=stored.strata, unreadable=unreadable)
+
+
+def _same_images(stored: Sequence[Picture], loaded: Sequence[Picture]) -> bool:
+    """Formats 1 and 2 kept only a sketch of each, and none is kept of one that was broken from the start."""
+    return len(stored) == len(loaded) and all(
+        old.sketch in ("", new.sketch) and old.known_digest in ("", new.known_digest)
+        for old, new in zip(stored, loaded, strict=True)
+    )
 
 
 @dataclass(frozen=True)
 class Records:
     path: Path
     state: State
-    data: QuestionSet
+    stored: QuestionSet  # as the run read them
     phases: Mapping[str, Pools]  # by phase, then by question. Lost questions are left out of these and the next
     predictions: Mapping[str, Row]
     answers: Mapping[str, Row]  # what a person has said of some questions since
+
+    @cached_property
+    def data(self) -> QuestionSet:
+        """With the user's answers as the key, if they cover every question."""
+        key = {name: Gold((row["answer"],)) for name, row in self.answers.items() if row["answer"]}
+        return replace(self.stored, key=key) if self.is_answered else self.stored
 
     @property
     def command(self) -> str:
@@ -109,6 +138,11 @@ class Records:
         wanted = set(self.phases["after"] if self.progress.held_out is None else self.progress.held_out) - trained_on
         return [name for name in self.phases["after"] if name in wanted]
 
+    @property
+    def is_answered(self) -> bool:
+        """The user's answers cover every question."""
+        return bool(self.answers) and all(self.answers.get(name, {}).get("answer") for name in self.predictions)
+
     def thumbnails(self) -> dict[str, list[str]]:
         return {row["id"]: row["images"] for row in read_lines(self.path / THUMBNAILS)}
 
@@ -121,16 +155,20 @@ def read_records(path: Path) -> Records:
     if fingerprints(data)["data's questions"] != state.identity.inputs["data's questions"]:
         raise UserError(f"{path / QUESTIONS} is missing or damaged: it does not hold the run's questions.")
     phases: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-    for row in read_lines(path / ROLLOUTS):
-        try:
-            if (entry := Entry(**row)).question_id not in lost:
-                phases[entry.phase][entry.question_id].append(entry)
-        except TypeError as error:
-            raise UserError(f"{path / ROLLOUTS} is damaged: {error}") from None
+    try:
+        entries = (Entry(**row) for row in read_lines(path / ROLLOUTS))
+        for (phase, name), pool in groupby(entries, lambda entry: (entry.phase, entry.question_id)):
+            if name not in lost:  # format 2 wrote blank rows for a lost question, which a later try replaces
+                phases[phase][name] = [*phases[phase][name] * (phase == "train"), *pool]
+    except TypeError as error:
+        raise UserError(f"{path / ROLLOUTS} is damaged: {error}") from None
     stored = {row["question_id"]: row for row in read_lines(path / PREDICTIONS) if row["question_id"] not in lost}
     pools = phases["after" if state.identity.command == "train" else "eval"]
     predictions = {}
     for name in (question.id for question in data.questions if question.id in stored or question.id in pools):
         row = stored.get(name) or {"answer": pools[name][0].answer}
         predictions[name] = row if "shares" in row else row | decision(row["answer"], support(pools.get(name, [])))
-    return Records(path, state, data, phases, predictions, {row["id"]: row for row in read_lines(path / ANSWERS)})
+    answers = {row["id"]: row for row in read_lines(path / ANSWERS)}
+    if answers and fingerprints(data)["data's answers"] != state.identity.inputs["data's answers"]:
+        data = replace(data, key={})  # format 2 copied a whole set of answers into the questions
+    return Records(path, state, data, phases, predictions, answers)

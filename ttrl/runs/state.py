@@ -13,9 +13,9 @@ import yaml
 from ttrl.errors import UserError
 from ttrl.journal import Progress
 from ttrl.runs.files import STATE, refuse_links
-from ttrl.runs.migrate import state_from_format_1
+from ttrl.runs.migrate import current_state
 
-FORMAT = 2
+FORMAT = 3
 # Where and how fast, not what. The data and the adapter are known by their content.
 _FREE_ON_RESUME = (
     *("batch_size", "threads", "cache_gb", "vllm_url", "vllm_args", "prm_url", "wandb", "preflight"),
@@ -67,7 +67,7 @@ def read_state(path: Path) -> State:
         stored = json.loads((path / STATE).read_bytes())
         if stored["format"] > FORMAT:
             raise UserError(f"{path} has format {stored['format']}, which is newer than this ttrl. Upgrade it.")
-        state = _CODEC.validate_python(state_from_format_1(stored) if stored["format"] == 1 else stored)
+        state = _CODEC.validate_python(current_state(stored))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path / STATE} is damaged: {' '.join(str(error).split())[:200]}") from None
     for name in (state.id, state.notes.checkpoint or "none", *state.sizes):  # each becomes part of a path
@@ -97,6 +97,8 @@ def refuse_changes(path: Path, stored: Identity, now: Identity) -> None:
         for name in before | after
         if before.get(name) != after.get(name) and name not in _FREE_ON_RESUME
     ]
-    changes += [f"the {part} changed" for part in stored.inputs if stored.inputs[part] != now.inputs.get(part)]
+    # The images are compared one by one, since one that could not be read may be replaced.
+    parts = [part for part in stored.inputs if part != "data's images"]
+    changes += [f"the {part} changed" for part in parts if stored.inputs[part] != now.inputs.get(part)]
     if changes:
         raise UserError(f"Cannot resume {path}: {'; '.join(changes)}.")

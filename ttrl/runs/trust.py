@@ -17,9 +17,16 @@ def without_password(url: str) -> str:
     return re.sub(r"\?.*", f"?{HIDDEN}", re.sub(r"^(\w+://)?.*@", rf"\1{HIDDEN}@", url, flags=re.DOTALL))
 
 
+def _words(arguments: str) -> list[str]:
+    try:
+        return shlex.split(arguments)
+    except ValueError as error:
+        raise UserError(f"--vllm_args cannot be read: {error}.") from None
+
+
 def secrets_in(arguments: str) -> list[str]:
     """Every value among a server's flags: any of them could be a key."""
-    words = (word.partition("=")[2] if word.startswith("--") else word for word in shlex.split(arguments))
+    words = (word.partition("=")[2] if word.startswith("--") else word for word in _words(arguments))
     return [word for word in words if word]
 
 
@@ -27,8 +34,7 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     safe = dict(settings) | {name: without_password(settings[name]) for name in _SERVERS if settings.get(name)}
     if arguments := settings.get("vllm_args"):
         flags = (
-            re.sub(r"=.*", f"={HIDDEN}", w, flags=re.S) if w.startswith("--") else HIDDEN
-            for w in shlex.split(arguments)
+            re.sub(r"=.*", f"={HIDDEN}", w, flags=re.S) if w.startswith("--") else HIDDEN for w in _words(arguments)
         )
         safe["vllm_args"] = " ".join(flags)
     return safe

@@ -13,7 +13,7 @@ from ttrl.processes import everywhere, gather
 from ttrl.rewards.functions import Reward
 from ttrl.rollouts.policy import Odds, Policy, unrotate
 from ttrl.rollouts.types import Entry
-from ttrl.training.groups import Visit, ballots
+from ttrl.training.groups import Visit, ballots, leading
 from ttrl.training.scoring import Options, option_logprobs
 from ttrl.training.survey import Survey
 from ttrl.training.trainer import LabelFreeTrainer
@@ -75,7 +75,7 @@ class ExactTrainer(LabelFreeTrainer):
             Options(self._loaded.prompter.prompt(menu.chat, question.id), menu.replies, menu.ways),
             survey.start.get((question.id, shift)),
             [rewards[answer] for answer in answers],
-            [replace(entry, reward=rewards[entry.answer or ""]) for entry in entries if entry.weight],
+            [replace(entry, reward=rewards[entry.answer or ""]) for entry in leading(entries)],
         )
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ttrl.data.types import Question
 from ttrl.journal import Shares
+from ttrl.predictions import SHOWN_SHARES
 from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.functions import Reward, traits_of
 from ttrl.rollouts.policy import Policy, unrotate
@@ -62,6 +63,12 @@ def ballots(policy: Policy, visit: Visit, shares: Shares, letters: Sequence[str]
         )
         for letter in letters
     ]
+
+
+def leading(ballots: Sequence[Entry]) -> list[Entry]:
+    """As many as are recorded."""
+    kept = sorted(ballots, key=lambda entry: -entry.weight)[:SHOWN_SHARES]
+    return [entry for entry in ballots if entry in kept]
 
 
 @dataclass

@@ -2,73 +2,93 @@
 const KEYS = "1234567890";
 const ENOUGH = 40;
 const STORAGE = `ttrl-${data.storage}`;
-const given = Object.assign(Object.create(null), data.given, stored());
+// The one record: the run's, with this browser's changes over it. An entry has its `answer` and how it was `drawn`.
+// A check also has its `turn`, and the correction that stood `before` it. A check that was withdrawn is `open` again.
+let changes = {};
+let given = {};
 
-function stored() {
+function load() {
   try {
-    return JSON.parse(localStorage.getItem(STORAGE));
+    changes = JSON.parse(localStorage.getItem(STORAGE)) ?? changes;
   } catch {
-    return null; // storage is turned off, and Save still works
+    byId("unsaved").hidden = false; // storage is turned off, and Save still works
   }
+  given = Object.assign(Object.create(null), data.given, changes);
 }
 
 function remember(id, entry) {
-  Object.assign(given, stored(), { [id]: entry }); // another tab may have added some
+  load(); // another tab may have changed it
+  changes = { ...changes, [id]: entry };
+  given[id] = entry;
   try {
-    localStorage.setItem(STORAGE, JSON.stringify(given));
+    localStorage.setItem(STORAGE, JSON.stringify(changes));
   } catch {
     byId("unsaved").hidden = false;
   }
   showCount();
 }
 
-const entries = () => Object.entries(given).filter(([, entry]) => entry);
-const isDrawn = (id) => given[id]?.drawn === "random";
+const entryOf = (id) => (given[id]?.open ? null : given[id]);
+const isDrawn = (id) => entryOf(id)?.drawn === "random";
 const nextDrawn = () => cards.get(data.queue.find((id) => !isDrawn(id)));
 
 function showCount() {
-  byId("save").textContent = `Save answers.csv (${entries().length})`;
-  byId("save").disabled = !entries().length;
+  byId("save").textContent = `Save answers.csv (${Object.keys(given).filter(entryOf).length})`;
+  byId("save").disabled = !Object.keys(given).length;
 }
 
 function correction(item) {
   const options = data.lists[item.list];
   const field = options.length
-    ? element("select", {}, ...["", ...options].map((name) => element("option", { value: name }, name)))
+    ? element("select", {}, ...["", ...options].map((name) => element("option", { value: name }, titled(name))))
     : element("input", {});
   field.value = given[item.id]?.answer ?? "";
-  // An answer that was given blind stays in the draw only while it stands: a second look has seen the model's.
-  field.onchange = () => remember(item.id, field.value.trim() ? { answer: field.value.trim(), drawn: "picked" } : null);
+  field.onchange = () => {
+    const answer = field.value.trim() || null;
+    const entry = given[item.id];
+    // A photo that was drawn stays so, whatever its answer becomes.
+    if (entry?.drawn === "random") remember(item.id, { ...entry, answer, before: answer, open: !answer });
+    else remember(item.id, answer && { answer, drawn: entry?.drawn ?? "picked" });
+  };
   return element("label", { className: "correction" }, "Your answer ", field);
 }
 
+const turnOf = (id) => given[id].turn ?? 0;
+let asked = null; // the photo that Check shows
+
 function decide(answer) {
-  remember(nextDrawn().id, { answer, drawn: "random" });
+  const before = given[asked]?.answer ?? null;
+  const turn = 1 + Math.max(0, ...data.queue.filter(isDrawn).map(turnOf));
+  remember(asked, { answer: answer ?? before, drawn: "random", turn, before });
   showCheck();
 }
 
 function undo() {
-  const next = nextDrawn();
-  const last = data.queue[(next ? data.queue.indexOf(next.id) : data.queue.length) - 1];
-  if (last !== undefined) remember(last, null);
+  load();
+  const last = data.queue.filter(isDrawn).sort((a, b) => turnOf(a) - turnOf(b)).at(-1);
+  if (last !== undefined) remember(last, given[last].before ? { answer: given[last].before, drawn: "picked" } : null);
   showCheck();
 }
+
+// The second half of a double click would land on the next photo, unseen.
+const once = (action) => (event) => event.detail < 2 && action();
 
 // Nothing here shows the model's answer, its confidence or the file's name, and the options keep their own order.
 function showCheck() {
   const item = nextDrawn();
   const done = data.queue.filter(isDrawn).length;
+  asked = item?.id;
   byId("checked").textContent = item ? `${done} checked. About ${ENOUGH} usually settle it.` : "All are checked.";
   byId("undo").disabled = !done;
   byId("unsure").disabled = !item;
   if (!item) return byId("asked").replaceChildren();
   const options = data.lists[item.list];
-  const buttons = options.map((name, at) => element("button", { value: name, onclick: () => decide(name) },
-    options.length <= KEYS.length && element("kbd", {}, KEYS[at]), name));
+  const buttons = options.map((name, at) => element("button", { value: name, onclick: once(() => decide(name)) },
+    options.length <= KEYS.length && element("kbd", {}, KEYS[at]), titled(name)));
   const typed = (!options.length || options.length > KEYS.length) && element("input", {
     placeholder: options.length ? "Type to narrow, then Enter" : "Your answer, then Enter",
     ariaLabel: "Your answer",
-    oninput: () => buttons.forEach((button) => (button.hidden = !plain(button.value).includes(plain(typed.value)))),
+    oninput: () => buttons.forEach((button) => (button.hidden = !plain(titled(button.value)).includes(plain(typed.value)))),
     onkeydown: (event) => {
       if (event.key !== "Enter" || !typed.value.trim()) return;
       const left = buttons.filter((button) => !button.hidden);
@@ -83,16 +103,22 @@ function showCheck() {
 
 function save() {
   const cell = (text) => `"${text.replace(/^(?='*(?:[\t\r]|\s*[=+\-@＝＋－＠]))/, "'").replaceAll('"', '""')}"`;
-  const rows = entries().map(([id, { answer, drawn }]) => [id, answer ?? "", drawn].map(cell).join(","));
+  load();
+  // Up to the last check, every photo keeps its place in the draw. A row that is blank says that there is no answer.
+  const reached = new Set(data.queue.slice(0, data.queue.findLastIndex(isDrawn) + 1));
+  const drawn = (id) => (reached.has(id) ? "random" : entryOf(id)?.drawn ?? "");
+  const kept = Object.keys(given).filter((id) => entryOf(id) || reached.has(id));
+  const rows = (kept.length ? kept : Object.keys(given)).map((id) => [id, given[id]?.answer ?? "", drawn(id)].map(cell).join(","));
   const file = new Blob(["\ufeff" + ["id,answer,drawn", ...rows, ""].join("\r\n")], { type: "text/csv" });
   element("a", { href: URL.createObjectURL(file), download: "answers.csv" }).click();
 }
 
 byId("save").onclick = save;
-byId("undo").onclick = undo;
-byId("unsure").onclick = () => decide(null);
+byId("undo").onclick = once(undo);
+byId("unsure").onclick = once(() => decide(null));
+addEventListener("storage", () => show());
 addEventListener("keydown", (event) => {
-  if (state.view !== "check" || event.target.tagName === "INPUT" || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
+  if (state.view !== "check" || byId("dialog").open || event.target.tagName === "INPUT" || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
   if (event.key === "Backspace") undo();
   else if (event.key === "?") byId("unsure").click();
   else byId("asked").querySelectorAll("button:has(kbd)")[KEYS.indexOf(event.key)]?.click();

@@ -16,17 +16,19 @@ function element(tag, properties, ...children) {
 
 const pictures = (item) => item.images.map((jpeg) => element("img", { src: "data:image/jpeg;base64," + jpeg, alt: "" }));
 const plain = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").replaceAll("_", " ").toLowerCase().trim();
-const labelOf = (item) => item.label[0] ?? "(no answer)";
+const names = new Map(data.names);
+const titled = (label) => (names.has(label) && !plain(label).replaceAll(" ", "").includes(plain(names.get(label)).replaceAll(" ", "")) ? `${label} (${names.get(label)})` : label);
+const labelOf = (item) => titled(given[item.id]?.answer ?? item.label[0] ?? "(no answer)"); // as in the sheet
 const percent = (share) => `${Math.round(100 * share)}%`;
 
 function answer(title, value, correct) {
   const [className, sign] = correct === null ? ["", ""] : correct ? ["right", " ✓"] : ["wrong", " ✗"];
-  return element("span", { className }, title + (value ?? "unreadable") + sign);
+  return element("span", { className }, title + titled(value ?? "unreadable") + sign);
 }
 
 function tally(vote) {
   const tie = vote.length > 1 && vote[0][1] === vote[1][1] ? " (a tie)" : "";
-  return vote.map(([name, share]) => `${name} ${percent(share)}`).join(" · ") + tie || "no readable reply";
+  return vote.map(([name, share]) => `${titled(name)} ${percent(share)}`).join(" · ") + tie || "no readable reply";
 }
 
 function pool({ title, vote, replies }) {
@@ -55,7 +57,7 @@ function card(item) {
 }
 
 function tile(item) {
-  const mine = given[item.id] && (given[item.id].answer ?? "cannot tell");
+  const mine = entryOf(item.id) && (given[item.id].answer ?? "cannot tell");
   const remark = mine ? element("span", { className: "mine" }, `You: ${mine}`)
     : item.label[1] === false && element("span", { className: "wrong" }, `✗ ${item.gold}`);
   const open = () => {
@@ -73,7 +75,21 @@ function gallery(items, all) {
   ]);
 }
 
+// Classes by size, and the words that each card is found by. Both follow the user's answers.
+function classify() {
+  const classes = [...Map.groupBy(data.cards, labelOf)].sort((a, b) => b[1].length - a[1].length);
+  classes.forEach(([label, members], rank) => {
+    for (const item of members) {
+      if (item.found !== label) item.words = plain([item.id, item.text, label, item.gold].join("\n"));
+      Object.assign(item, { rank, found: label });
+    }
+  });
+  const options = classes.map(([label, members]) => element("option", { value: label }, `${label} (${members.length})`));
+  byId("label").replaceChildren(byId("label").firstChild, ...(data.gallery ? options : []));
+}
+
 function show() {
+  load();
   for (const button of byId("views").children) button.setAttribute("aria-pressed", button.value === state.view);
   const isChecking = state.view === "check";
   byId("browse").hidden = byId("figures").hidden = byId("verdict").hidden = isChecking;
@@ -81,6 +97,7 @@ function show() {
   showCount();
   if (isChecking) return showCheck();
 
+  classify();
   const search = plain(state.search);
   const found = data.cards.filter((item) => item.words.includes(search) && (!state.label || labelOf(item) === state.label));
   const tagged = (tag) => found.filter((item) => tag === "all" || item.tags.includes(tag));
@@ -112,16 +129,12 @@ function go(change, replace = false) {
 }
 
 function fromAddress() {
+  byId("dialog").close();
   state = { ...START, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
   show();
 }
 
 function begin() {
-  const classes = [...Map.groupBy(data.cards, labelOf)].sort((a, b) => b[1].length - a[1].length);
-  classes.forEach(([label, members], rank) => {
-    for (const item of members) Object.assign(item, { rank, words: plain([item.id, item.text, label, item.gold].join("\n")) });
-    if (data.gallery) byId("label").append(element("option", { value: label }, `${label} (${members.length})`));
-  });
   for (const tag of new Set(["all", ...data.cards.flatMap((item) => item.tags).sort().reverse()])) {
     byId("filters").append(element("button", { value: tag, onclick: () => go({ tag }) }));
   }
