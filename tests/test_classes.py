@@ -123,6 +123,7 @@ def test_an_answer_keeps_its_variable_and_its_base(given, expected):
         ("a.json", '{"id2label": {"0": "kettle", "1": "tea towel", "2": "mug"}, "depth": 3}', "012"),
         ("a.csv", "kettle\ntea towel\nmug\n", KITCHEN),
         ("a.csv", "kettle,tea towel,mug\n", KITCHEN),
+        ("a.csv", "sep=,\nkettle\ntea\u00a0towel\nmug\n", KITCHEN),
         ("a.csv", "Class\nkettle\ntea towel\nmug\n", KITCHEN),
         ("a.csv", "0,kettle\n1,tea towel\n2,mug\n", "012"),
         ("a.csv", "Kitchen things\n\nLabel;Name;Count\nK;kettle;3\nT;tea towel;9\nM;mug;1\n", "KTM"),
@@ -170,6 +171,8 @@ def test_numbers_that_belong_to_the_names_stay(names):
         ("a.csv", "latin,english\nTurdus,thrush\nPica,magpie", "headed `name`"),
         ("a.yaml", "birds: [robin, wren, emu]\nfish: [cod]", "something other than labels"),
         ("a.json", '["cat", "dog"', "Expecting"),
+        ("a.json", '{"0": "cat", "1": "dog", "version": "two"}', "'version' is no numbered name"),
+        ("a.csv", "id,name\n", "no names"),
     ],
 )
 def test_what_is_unclear_is_refused(name, text, message):

@@ -2,13 +2,14 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ttrl.data.cells import as_text, loosely
+from ttrl.data.cells import as_text, loosely, mostly
 from ttrl.data.tables import open_text, read_file
 from ttrl.data.types import MAX_NAME_CHARACTERS, MAX_OPTIONS
 from ttrl.errors import UserError
@@ -21,6 +22,7 @@ _LABEL_COLUMNS = ("label", "id", "class_id", "index", "class")
 _WORDNET = re.compile(r"(?P<id>n\d{8})[-_\s]+(?P<rest>[^,]+).*")  # its synonyms follow the commas
 _MARKED = re.compile(r"(?P<id>\d+)\s*(?:[.)](?!\d)|[:,;_\t]|- )\s*(?P<rest>\S.*)")
 _SPACED = re.compile(r"(?P<id>\d+) +(?P<rest>.+)"), re.compile(r"(?:/\w/)?(?P<rest>.+?)[\s,]+(?P<id>\d+)")
+_REMARK = re.compile(r"# |```|sep=")
 _FEW = 5  # so few numbered lines may all be counts: 1 person, 2 people
 
 
@@ -73,10 +75,13 @@ def _from_file(path: Path) -> Pairs:
         return _pairs(json.loads(text, parse_int=str, parse_float=str))
     if suffix in (".yaml", ".yml") or re.search(r"\A\s*[\[{][\s\"'\d]|^names:", text, re.MULTILINE):
         return _pairs(yaml.load(text, yaml.BaseLoader))  # which leaves `no` and `007` as they are typed
-    lines = [line for line in map(str.strip, text.splitlines()) if line.strip(",;") and not line.startswith("# ")]
+    lines = [line for line in map(str.strip, text.splitlines()) if line.strip(",;") and not _REMARK.match(line)]
     if len(lines) == 1:
         lines = lines[0].split(next(mark for mark in "|\t;," if mark in lines[0] or mark == ","))
-    return _from_lines([re.sub(r'^"(.*)"$', r"\1", line.strip(" ,;")) for line in lines if line.strip()])
+    lines = [re.sub(r'^"(.*)"$', r"\1", line.strip(" ,;")) for line in lines if line.strip()]
+    if lines and lines[0].casefold() == "id":
+        raise ValueError("it has a header, and no names")
+    return _from_lines(lines)
 
 
 def _pairs(content: Any) -> Pairs:
@@ -88,6 +93,8 @@ def _pairs(content: Any) -> Pairs:
             return [(label, name) for label, name in content.values() if _are_texts([label, name])]
         if _are_texts(content.values()) and all(value.isdigit() for value in content.values()):  # names to numbers
             return list(zip(content.values(), names_of(list(content)), strict=True))
+        if mostly(map(str.isdigit, content)) and (odd := [k for k, v in content.items() if not (k.isdigit() and v)]):
+            raise ValueError(f"its entry {odd[0]!r} is no numbered name, as the others are")
         return [(label, name or _words(label)) for label, name in content.items()]
     if isinstance(content, list | tuple) and content and all(isinstance(item, dict) for item in content):
         return _from_table(content)
@@ -126,7 +133,7 @@ def _from_lines(lines: list[str]) -> Pairs:
     mapped = [parts for line in lines if len(parts := re.split(r":\s+|\s*\t\s*", line)) == 2]
     if len({label for label, _ in mapped}) == len(lines):
         return [(label, name) for label, name in mapped]
-    if odd := [line for line in lines if re.search(r":\s|:$|\t|^[/{]", line)]:
+    if odd := [line for line in lines if re.search(r':\s|:$|\t|^[/{"]', line)]:
         raise ValueError(f"the line {odd[0][:80]!r} is unclear")
     return _pairs(lines)
 
@@ -143,12 +150,16 @@ def _indexed(lines: Sequence[str], pattern: re.Pattern[str]) -> Pairs:
     return [(match["id"], match["rest"]) for match in found] if is_whole and are_ids and are_apart else []
 
 
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", re.sub(r"[^\S\n]+", " ", text)).strip()
+
+
 def _checked(pairs: Pairs) -> Classes:
     if not 2 <= len(pairs) <= MAX_OPTIONS:
         raise ValueError(f"a list takes 2 to {MAX_OPTIONS:,} classes, and this gives {len(pairs):,}")
     classes: Classes = {}
     asked: Classes = {}
-    for label, name in ((label.strip(), name.strip()) for label, name in pairs):
+    for label, name in (map(_tidy, pair) for pair in pairs):
         if not name or not label or max(len(label), len(name)) > MAX_NAME_CHARACTERS:
             raise UserError(f"class {len(classes) + 1} needs a name of 1 to {MAX_NAME_CHARACTERS} characters")
         if re.fullmatch(r"_\w+_", name):

@@ -67,8 +67,10 @@ def _entry(
     beside = among(columns[1:], STATED_ANSWERS)[:1]  # such as correct_answer, beside the labels that it corrects
     earlier, note = records.answers.get(question.id, {}), cells.get("note")
     answer = _as_stored(question, cells[(beside or columns)[0]])
-    drawn = cells.get("drawn", "").casefold() or earlier.get("drawn") or (PICKED if is_sheet or beside else UNKNOWN)
-    entry = {"id": question.id, "answer": answer, "drawn": drawn if drawn in (RANDOM, UNKNOWN) else PICKED}
+    drawn = loosely(cells.get("drawn", "")) or earlier.get("drawn") or (PICKED if is_sheet or beside else UNKNOWN)
+    if drawn not in (RANDOM, PICKED, UNKNOWN):
+        raise UserError(f"`drawn` is {RANDOM}, {PICKED} or blank, not {drawn!r}")
+    entry = {"id": question.id, "answer": answer, "drawn": drawn}
     if not is_sheet:
         return entry if answer or cells.get("drawn") or (earlier and not beside and not is_whole) else None
     if answer and beside:
