@@ -7,8 +7,8 @@ from functools import partial
 
 from PIL import Image, ImageDraw
 
+from ttrl.data.cells import Row
 from ttrl.data.images import Picture
-from ttrl.data.tables import Row
 
 DEFAULT_SIZE = 128
 _COLOURS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ttrl.data.cells import some_of
-from ttrl.data.images import Picture
+from ttrl.data.images import Picture, UnreadableImage
 from ttrl.data.types import Gold, Question, QuestionSet
 from ttrl.errors import UserError
 from ttrl.journal import PREDICTIONS, ROLLOUTS, Progress, Row
@@ -21,6 +21,7 @@ from ttrl.runs.files import ANSWERS, QUESTIONS, THUMBNAILS, read_lines
 from ttrl.runs.state import State, read_state
 
 Pools = Mapping[str, list[Entry]]
+_DECODED = 100  # of the images that changed, to see whether they broke
 
 
 def question_row(data: QuestionSet, question: Question) -> Row:
@@ -84,11 +85,18 @@ def as_resumed(data: QuestionSet, path: Path, lost: Collection[str]) -> Question
     unreadable, names = dict(data.unreadable) | gone, {question.id for question in stored.questions}
     pairs = [(old, loaded[old.id]) for old in stored.questions if old.id in loaded]
     seen = [(old, new) for old, new in pairs if old.id not in unreadable and old.id not in lost]
+    changed = [new for old, new in seen if not _same_images(old.images, new.images)]
+    for question in changed[:_DECODED]:  # damage is no change
+        try:
+            for image in question.images:
+                image.load(1, rough=True)
+        except UnreadableImage as error:
+            unreadable[question.id] = str(error)
     differences = {
         "questions": [name for name in loaded if name not in names]
         + [question.id for question in absent if question.id not in gone]
         + [old.id for old, new in pairs if (old.text, old.choices) != (new.text, new.choices)],
-        "images": [old.id for old, new in seen if not _same_images(old.images, new.images)],
+        "images": [question.id for question in changed if question.id not in unreadable],
         "answers": [old.id for old, _ in pairs if stored.key.get(old.id) != data.key.get(old.id)],
     }
     if changes := [f"the data's {part} changed ({some_of(ids, 3)})" for part, ids in differences.items() if ids]:
