@@ -17,6 +17,7 @@ from ttrl.commands.engines import prompter_of
 from ttrl.data.load import load_questions
 from ttrl.data.types import Question
 from ttrl.models.adapters import lora_config
+from ttrl.models.kernels import attention_for
 from ttrl.models.load import LoadedModel, load_model
 from ttrl.models.prompts import Chat, Prompter
 from ttrl.processes import world
@@ -58,6 +59,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
         write_every_token()
     model, questions, wording = load_weights(config), load_questions(config).questions, Wording(bool(config.reasoning))
     prompter, processor = model.prompter, model.prompter.processor
+    model.module.set_attn_implementation("sdpa")  # transformers' own
     for name, value in prompter.image_settings.items():
         setattr(processor.image_processor, name, value)
     cue = prompter.text(Chat(("?",), prefill=ANSWER_CUE)).removeprefix(prompter.text(Chat(("?",))))
@@ -119,5 +121,7 @@ def generate(model: LoadedModel, question: Question, wording: Wording, **options
         suppress_tokens=prompter.placeholder_ids,
         **options,
     )
+    model.module.set_attn_implementation("sdpa")  # transformers' own
     replies = model.module.generate(**inputs, generation_config=settings)[:, inputs["input_ids"].shape[1] :]
+    model.module.set_attn_implementation(attention_for(model.module.config, model.module.device, model.module.dtype))
     return prompter.tokenizer.batch_decode(replies, skip_special_tokens=True)

@@ -8,7 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
+from ttrl.data.types import DataConfig
 from ttrl.rollouts.wording import Wording
 
 # Decoder: layers, width, MLP width, heads, key heads. Encoder: layers, width, MLP width, DeepStack layers.

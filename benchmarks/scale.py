@@ -14,8 +14,8 @@ from measure import alone, timed
 import ttrl
 from ttrl.answers import group_answers
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out
+from ttrl.data.types import DataConfig
 from ttrl.models.prompts import Prompter
 from ttrl.rollouts.types import Reply, Request
 from ttrl.runs.files import json_lines

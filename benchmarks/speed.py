@@ -50,7 +50,7 @@ def units(config: ttrl.TrainConfig) -> Result:
             pairs = [(call, inputs[part.in_features]) for call, part in zip(calls, parts, strict=True)]
             return min(timed(lambda: [call(given).shape for call, given in pairs])[1] for _ in range(3))
 
-        return min(best(parts), best([model.decoder.packed(part) for part in parts]))
+        return min(best(parts), best([model.decoder.fused(part) for part in parts]))
 
     image = min(timed(lambda: ImageEncoder(model.module, model.prompter)(question.images[0]))[1] for _ in range(3))
     length = len(model.prompter.prompt(Wording().chat(question)).ids)

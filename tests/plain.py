@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -21,10 +22,15 @@ from ttrl.commands import cli
 from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.load import load_model, load_prompter
+from ttrl.models.logprobs import reply_logprobs
+from ttrl.models.paths import STANDARD
+from ttrl.rewards.functions import majority
 from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import Reply, Rollout
 from ttrl.runs.folder import RunFolder
+from ttrl.training.loop import Loop
+from ttrl.training.recipe import Recipe
 
 
 def load(folder, device="cpu", dtype="float32", **settings):
@@ -175,6 +181,8 @@ def command(first, *words, processes=1):
 
 def run_command(*words, processes=1, expect=0, **options):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    # A shell's background job ignores Ctrl-C, and so would the child.
+    options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
     done = subprocess.run(
         command(*words, processes=processes), capture_output=True, text=True, timeout=600, env=environment, **options
     )
@@ -248,3 +256,15 @@ def refusal(capsys, *words):
         main(*words)
     assert stop.value.code == 1
     return capsys.readouterr().err
+
+
+def loop_of(policy, pool, reward=majority, initial=None, **recipe):
+    return Loop(policy, initial or policy, pool, Recipe(reward, pool.size, **recipe))
+
+
+def option_logprobs(model, prompts):
+    """[prompts, options], with a gradient."""
+    wanted = [(model.prompter.prompt(prompt.chat), reply) for prompt in prompts for reply in prompt.replies]
+    return (
+        reply_logprobs(model.decoder, {STANDARD: wanted})[STANDARD].view(len(prompts), -1, prompts[0].ways).logsumexp(2)
+    )

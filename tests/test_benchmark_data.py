@@ -10,8 +10,7 @@ from PIL import Image
 from ttrl.data.benchmarks import BENCHMARKS, find_benchmark
 from ttrl.data.load import load_questions
 from ttrl.data.scoring import is_correct
-from ttrl.data.settings import DataConfig
-from ttrl.data.types import Gold
+from ttrl.data.types import DataConfig, Gold
 from ttrl.report.metrics import benchmark_scores
 from ttrl.rollouts.wording import Wording
 

@@ -18,11 +18,10 @@ import ttrl
 from ttrl import UserError
 from ttrl.answers import same_answer
 from ttrl.commands.parsing import from_arguments
-from ttrl.data.classes import as_setting, read_classes
+from ttrl.data.formats.classes import as_setting, read_classes
 from ttrl.data.images import Picture
 from ttrl.data.load import load_questions
-from ttrl.data.settings import IN_MEMORY, DataConfig
-from ttrl.data.types import Question
+from ttrl.data.types import IN_MEMORY, DataConfig, Question
 from ttrl.rollouts.wording import spoken, suits_names
 
 CASES = read_lines(Path(__file__).with_name("file_cases.jsonl"))
@@ -39,7 +38,7 @@ def choices_of(given):
     if "file" in given:
         Path(given["file"]).write_text(given["text"])
     words = [given["file"]] if "file" in given else given.get("words")
-    return words and from_arguments(DataConfig, ["--choices", *words]).values["choices"]
+    return words and from_arguments(DataConfig, ["--choices", *words])["choices"]
 
 
 def classes_in(name, text):

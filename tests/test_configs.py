@@ -14,8 +14,9 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 import ttrl
 from ttrl import EvalConfig, TrainConfig, UserError
-from ttrl.commands.derive import MEASURED_RATE, size_evaluation, size_training
 from ttrl.commands.parsing import from_arguments
+from ttrl.commands.plan import MEASURED_RATE, plan_evaluation, plan_training
+from ttrl.commands.sources import InMemory
 from ttrl.commands.sweep import read_sweep
 from ttrl.config import RescoreConfig
 from ttrl.data.benchmarks import BENCHMARKS
@@ -28,20 +29,30 @@ SWEEPS = [path for path in PAPERS if "grid:" in path.read_text()]
 
 
 def parse(*words, kind=TrainConfig):
-    return from_arguments(kind, [str(word) for word in words]).over({})
+    return kind(**from_arguments(kind, [str(word) for word in words]))
 
 
 def used(run):
     return json.loads(Path(run, "state.json").read_text())["identity"]["settings"]
 
 
-def test_every_recipe_parses_and_names_its_command_and_a_benchmark():
-    runs = [given for path in SWEEPS for given in read_sweep(path)[1].values()]
+def test_every_recipe_parses_and_names_its_command_and_a_benchmark(small):
+    runs = [(command, given) for command, runs in map(read_sweep, SWEEPS) for given in runs.values()]
     assert len(runs) == 66
-    for given in runs:
-        config = given.over({})
-        config = size_training(config) if given.kind is TrainConfig else size_evaluation(config, given.values, False)
-        assert config.data in BENCHMARKS
+    for command, given in runs:
+        assert given["data"] in BENCHMARKS
+        given |= {
+            "model": small["model"],
+            "data": small["data"],
+            "paths": "auto",
+            "max_pixels": 1024,
+            "engine": "transformers",
+        }
+        given = {name: value for name, value in given.items() if not name.startswith(("subset", "split"))}
+        plan = (
+            plan_training(given, InMemory())[0] if command == "train" else plan_evaluation(command, given, InMemory())
+        )
+        assert plan.pool.size == given.get("n", plan.pool.size)
     for path in set(ROOT.glob("configs/**/*.yaml")) - set(ROOT.glob("configs/accelerate/*")):
         assert yaml.safe_load(path.read_text())["command"] in ("train", "eval")
     for shown in ("exams-v/qwen3.5-4b-best", "architectural-sampling/table1-coverage/qwen3-vl-8b-arch"):
@@ -91,8 +102,8 @@ def test_a_saved_config_holds_only_what_was_given(quick):
 
 
 @pytest.mark.parametrize(("n", "expected"), [(None, (16, 4, 4)), (3, (3, 1, 3)), (8, (8, 4, 2)), (6, (6, 2, 3))])
-def test_describe_makes_as_many_chains_as_were_asked_for(n, expected):
-    config = size_evaluation(EvalConfig(method="describe", n=n), {"n"}, False)
+def test_describe_makes_as_many_chains_as_were_asked_for(small, n, expected):
+    config = plan_evaluation("eval", small | {"method": "describe", "n": n}, InMemory()).config
     assert (config.n, config.descriptions, config.chains) == expected
 
 
@@ -178,7 +189,7 @@ def test_an_unknown_key_or_a_wrong_type_is_an_error(text):
         ("train --grpo.use_vllm true", "--engine vllm"),
         ("train --n 8 --grpo.num_generations 4", "are one setting"),
         ("train --gradient exact --reward format", "answer_only"),
-        ("train --consult neighbors", "'neighbors' is none"),
+        ("train --consult neighbors", "'neighbors' is unknown. Use names, caption"),
         ("eval --method cot --n 4", "gives one reply"),
         ("eval --method describe --n 3 --chains 4", "--n cannot be 3"),
         ("eval --method cot --reasoning false", "always reasons"),

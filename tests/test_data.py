@@ -15,12 +15,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 import ttrl
+from ttrl.data.formats.options import split_options
 from ttrl.data.images import Picture
-from ttrl.data.listings import split_options
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out, stratified_subset
-from ttrl.data.types import Question
+from ttrl.data.types import DataConfig, Question
 from ttrl.errors import UserError
 
 CLEAN = [

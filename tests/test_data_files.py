@@ -15,8 +15,8 @@ from PIL import Image, PngImagePlugin
 
 from ttrl.data.images import Picture
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
 from ttrl.data.split import hold_out
+from ttrl.data.types import DataConfig
 from ttrl.errors import UserError
 
 TABLE = [["Photo", "Question", "Answer"], ["a.png", "What is the code?", "007"], ["a.png", "How many, in all?", "12"]]

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ttrl.commands.parsing import from_arguments
-from ttrl.data.classes import read_classes
-from ttrl.data.gold import accepted_answers
-from ttrl.data.kinds import asks_for_a_number
-from ttrl.data.listings import find_listing, split_options
+from ttrl.data.formats.classes import read_classes
+from ttrl.data.formats.key import accepted_answers
+from ttrl.data.formats.kinds import asks_for_a_number
+from ttrl.data.formats.options import find_listing, parse_cells, split_options
 from ttrl.data.load import load_questions
-from ttrl.data.options import parse_cells
-from ttrl.data.settings import IN_MEMORY, DataConfig
+from ttrl.data.types import IN_MEMORY, DataConfig
 from ttrl.errors import UserError
 
 CASES = read_lines(Path(__file__).with_name("data_cases.jsonl"))
@@ -410,7 +409,7 @@ def test_the_description_says_what_was_understood():
 )
 def test_choices_that_a_shell_cut_at_the_spaces(words):
     for typed, meant in ((words, ["robin", "blue jay", "wren"]), [["Paris, France", "Rome, Italy"]] * 2):
-        assert from_arguments(DataConfig, ["--choices", *typed]).values["choices"] == meant
+        assert from_arguments(DataConfig, ["--choices", *typed])["choices"] == meant
 
 
 def test_a_file_of_choices_has_its_limits():

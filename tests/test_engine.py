@@ -11,13 +11,13 @@ import torch
 import transformers
 
 from ttrl.errors import UserError
-from ttrl.models import adapters, packed, shared
+from ttrl.models import adapters, kernels, kv_cache, prefill
+from ttrl.models.paths import STANDARD, LayerPath, paper_paths
+from ttrl.models.prefill import Prefill
 from ttrl.models.prompts import Chat
-from ttrl.rollouts import decode, prefill
+from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.paths import STANDARD, LayerPath, paper_paths
-from ttrl.rollouts.prefill import Prefill
-from ttrl.rollouts.tokens import TokenPicker
+from ttrl.rollouts.sampling import GPU_STEPS_BETWEEN_CHECKS, TokenPicker
 from ttrl.rollouts.types import GREEDY, Request, Sampling, Variant
 from ttrl.rollouts.wording import Wording
 
@@ -55,7 +55,7 @@ def test_prompt_ids_are_the_processors_own(model, tmp_path):
 def test_one_pass_gives_the_stock_logits(model, tmp_path, path):
     chats = [Wording().chat(q.rotated(shift)) for q in plain.mixed_questions(model, tmp_path) for shift in (0, 1)]
     prompts = [model.prompter.prompt(chat, "one group") for chat in chats]
-    stream = Prefill(model.decoder, remember=False).run({path: prompts})[path]
+    stream = Prefill(model.decoder, use_cache=False).run({path: prompts})[path]
     expected = [model.module(**plain.stock_inputs(model, chat)).logits[0, -1] for chat in chats]
     torch.testing.assert_close(
         model.decoder.logits(stream.last_tokens(prompts)[0]), torch.stack(expected), atol=1e-4, rtol=0
@@ -153,8 +153,8 @@ def test_beam_search_returns_distinct_beams_best_first(model, tmp_path):
 
 
 def test_packed_weights_give_the_stock_logits_on_long_replies(model, tmp_path, monkeypatch):
-    products, product = [], packed._product
-    monkeypatch.setattr(packed, "_product", lambda *given: products.append(1) or product(*given))
+    products, product = [], kernels._product
+    monkeypatch.setattr(kernels, "_product", lambda *given: products.append(1) or product(*given))
     rollouts = sample(model, tmp_path, [Variant(sampling=HOT)] * 2, tokens=22)
     is_stock = model.prompter.family.name in ("Qwen3.5", "Gemma 3")
     assert bool(products) == (torch.backends.mkl.is_available() and not is_stock)
@@ -166,7 +166,7 @@ def test_packed_weights_give_the_stock_logits_on_long_replies(model, tmp_path, m
 def test_lean_steps_equal_stock_ones_as_rows_leave_and_the_adapter_changes(checkpoint, tmp_path, monkeypatch, family):
     model = plain.load(checkpoint(family))
     adapters.add_adapter(model, 4, 8, 0.0, 0)
-    monkeypatch.setattr(shared, "BLOCK", 8)
+    monkeypatch.setattr(kv_cache, "BLOCK", 8)
     paths = [STANDARD, STANDARD, LayerPath(1, 2, 2), LayerPath(3, 5, 2), LayerPath(2, 3, 2, reuse="every-step")]
     pools = sample(model, tmp_path, [Variant(path, at % 3, HOT) for at, path in enumerate(paths * 2)], tokens=1)
     requests = [replace(rollout.request, max_new_tokens=1 + 7 * at % 30) for at, rollout in enumerate(pools)]
@@ -185,8 +185,8 @@ def test_lean_steps_equal_stock_ones_as_rows_leave_and_the_adapter_changes(check
 
 
 def test_a_pool_keeps_its_prompts_keys_once(smol, tmp_path, monkeypatch):
-    kept, attend = set(), shared.SharedKeyValues.attend
-    monkeypatch.setattr(shared.SharedKeyValues, "attend", lambda self, *rest: kept.add(self) or attend(self, *rest))
+    kept, attend = set(), kv_cache.SharedPrefixCache.attend
+    monkeypatch.setattr(kv_cache.SharedPrefixCache, "attend", lambda self, *rest: kept.add(self) or attend(self, *rest))
     rollouts = sample(smol, tmp_path, [Variant(shift=at % 4, sampling=GREEDY) for at in range(8)], tokens=2)
     assert len(kept) == len(smol.decoder.layers)
     assert all(len(memory._prompts[0]) <= len(rollouts) // 8 for memory in kept)
@@ -220,7 +220,7 @@ def test_tokens_follow_the_sampling_rule(sampling, expected):
 def test_chunks_and_rare_checks_change_no_reply(smol, tmp_path):
     pool = [Variant(sampling=HOT)] * 16
     engine = TransformersEngine(smol)
-    engine.max_cached_tokens, engine.check_every = 1500, decode.GPU_STEPS_BETWEEN_CHECKS
+    engine.max_cached_tokens, engine.check_every = 1500, GPU_STEPS_BETWEEN_CHECKS
     chunked = sample(smol, tmp_path, pool, 80, engine)
     assert max(rollout.tokens for rollout in chunked) > 64  # past the cache's first growth
     assert [r.token_ids for r in chunked] == [r.token_ids for r in sample(smol, tmp_path, pool, 80)]
@@ -263,7 +263,7 @@ def test_running_out_of_memory_shrinks_the_batch(smol, tmp_path):
 
 def test_a_constrained_reply_has_the_stock_odds(smol, tmp_path):
     chat = Wording().chat(plain.mixed_questions(smol, tmp_path)[1])
-    (reply,) = TransformersEngine(smol).generate([Request("q", chat, 1, allowed=("C", "D"))])
+    (reply,) = CheckedEngine(TransformersEngine(smol)).generate([Request("q", chat, 1, allowed=("C", "D"))])
     ids = [smol.prompter.tokenizer.encode(word)[0] for word in (" C", " D")]
     odds = smol.module(**plain.stock_inputs(smol, chat)).logits[0, -1, ids].softmax(-1)
     assert reply.odds == pytest.approx(odds.tolist(), abs=1e-5)

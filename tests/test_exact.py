@@ -1,6 +1,7 @@
 """GRPO's expected gradient, and training by it."""
 
 from pathlib import Path
+from statistics import fmean
 
 import numpy
 import plain
@@ -15,11 +16,8 @@ import ttrl
 from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.prompts import plain_picture
-from ttrl.rollouts.options import menu
-from ttrl.rollouts.wording import BY_NAME
-from ttrl.training import exact, survey
-from ttrl.training.exact import expected_loss
-from ttrl.training.scoring import Options, option_logprobs
+from ttrl.rollouts.wording import BY_NAME, option_prompt
+from ttrl.training.loop import expected_loss
 
 SHADES = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 
@@ -62,12 +60,11 @@ def stubborn(checkpoint, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("stubborn"), plain.load(checkpoint(), max_pixels=1024)
     pictures = [Picture(paint(folder / f"{colour}.png", colour, 99)) for colour in SHADES]
     pictures += [plain_picture(colour, 448, 448) for colour in ("white", "grey", "black")]
-    menus = [menu(model.prompter, BY_NAME, Question("", "Colour?", (one,), tuple(SHADES))) for one in pictures]
-    asked = [Options(model.prompter.prompt(shown.chat), shown.replies, 2) for shown in menus]
+    menus = [option_prompt(model.prompter, BY_NAME, Question("", "Colour?", (one,), tuple(SHADES))) for one in pictures]
     target = (torch.tensor([2.5, 0, 0]) + torch.cat([1.5 * torch.eye(3), torch.zeros(3, 3)])).softmax(1)
     optimiser = torch.optim.Adam(model.decoder.layers.requires_grad_().parameters(), 2e-3)
     for _ in range(600):
-        logprobs = torch.stack(option_logprobs(model.decoder, asked)).log_softmax(1)
+        logprobs = plain.option_logprobs(model, menus).log_softmax(1)
         if (logprobs - target.log()).abs().max() < 0.1:
             break
         optimiser.zero_grad()
@@ -93,6 +90,28 @@ def test_accuracy_rises_on_a_learnable_task(small, stubborn):
     assert own["after"]["greedy"] < 0.5, "a model learns only what its vote knows"
 
 
+@pytest.mark.parametrize("gradient", ["exact", "sampled"])
+def test_a_step_moves_the_model_towards_its_vote_and_away_under_the_opposite_reward(small, stubborn, gradient):
+    Path("mine.py").write_text(
+        "from ttrl.rewards.functions import majority, reward\n"
+        "@reward(answer_only=True)\n"
+        "def opposite(question, rollouts):\n"
+        "    return [-value for value in majority(question, rollouts)]\n"
+    )
+    task = small | {"model": stubborn, "data": painted(["blue"] * 6), "question": "Colour?", "choices": [*SHADES]}
+    settings = task | {"gradient": gradient, "temperature": 1.0, "learning_rate": 1e-4, "guard": False, "n": 8}
+
+    def blue(adapter):
+        run = f"asked-{len(list(Path().glob('asked-*')))}"
+        ttrl.predict(**task, consult="none", adapter=adapter, output=run)
+        return fmean(row["shares"]["C"] for row in read_lines(f"{run}/predictions.jsonl"))
+
+    towards, away = (
+        blue(ttrl.train(**settings, reward=reward)["output"]) for reward in ("majority", "mine.py:opposite")
+    )
+    assert towards > 1.1 * blue(None) > 1.2 * away
+
+
 def test_the_guard_raises_no_alarm_where_one_class_is_most_of_the_folder(small, stubborn):
     settings = small | {"model": stubborn, "data": painted(["blue"] * 34 + ["red", "green"] * 3)}
     summary = ttrl.train(**settings, question="Colour?", choices=[*SHADES], learning_rate=1e-3, epochs=2)
@@ -115,10 +134,8 @@ def test_deleting_or_scrambling_gold_changes_nothing(small, checkpoint, tmp_path
 @pytest.mark.parametrize("ask", ["names", "letters"])
 def test_the_votes_odds_serve_the_kl_as_fresh_ones_would(small, monkeypatch, ask):
     settings = small | {"ask": ask, "limit": 3, "epochs": 3, "learning_rate": 1e-2, "guard": False, "grpo": {"beta": 5}}
-    with monkeypatch.context() as patch:
-        patch.setattr(exact, "use_adapter", None)  # so that nothing can be computed afresh
-        ttrl.train(**settings, output="kept")
-    monkeypatch.setattr(survey, "_starts", lambda rows: {})
+    ttrl.train(**settings, output="kept")
+    monkeypatch.setattr("ttrl.training.learn._starts", lambda journal: {})
     ttrl.train(**settings, output="fresh")
     assert (lora_b("kept") - lora_b("fresh")).norm() < 0.02 * lora_b("fresh").norm()
 
@@ -157,12 +174,13 @@ def test_a_reward_that_declares_nothing_is_sampled_and_still_sees_the_wide_vote(
     Path("mine.py").write_text(
         "from ttrl.rewards.functions import majority\n"
         "def brief(question, rollouts):\n"
+        "    assert sorted(rollouts[0].vote.shares) == list('ABCD')\n"
         "    return [value - 0.01 * r.tokens for value, r in zip(majority(question, rollouts), rollouts)]\n"
     )
     summary = ttrl.train(**small, limit=3, epochs=1, reward="mine.py:brief", output="run")
     rows = [row for row in read_lines("run/rollouts.jsonl") if row["phase"] == "train"]
     assert summary["gradient"] == "sampled" and lora_b("run").any()
-    assert {row["path"] for row in rows if row["weight"]} == {"wide vote"}
+    assert 0 < sum(row["weight"] for row in rows) < 3, "the rollouts of an answer divide its share"
 
 
 def test_the_gate_reads_a_winners_share_of_all_the_classes(small):

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import ttrl
 from ttrl import UserError
 from ttrl.plugins import find_part
-from ttrl.training import exact, sampled
+from ttrl.training.trainers import ExactTrainer, SampledTrainer
 
 BRIEF = {"limit": 6, "adapt": 4, "epochs": 2, "check_every": 2, "guard": False, "preflight": False, "batch_size": 2}
 WAYS = [{}, {"ask": "letters", "consult": "none"}]
@@ -27,7 +27,7 @@ WAYS = [{}, {"ask": "letters", "consult": "none"}]
 def test_a_loss_that_is_not_finite_fails_the_run_and_keeps_the_last_good_adapter(small, monkeypatch, capsys, way):
     settings = small | BRIEF | way | {"temperature": 2.0, "grpo": {"lr_scheduler_type": "constant"}}
     ttrl.train(**settings | {"grpo": settings["grpo"] | {"max_steps": 2}}, output="cut")
-    trainer = sampled.SampledTrainer if way else exact.ExactTrainer
+    trainer = SampledTrainer if way else ExactTrainer
     loss = trainer.compute_loss
     monkeypatch.setattr(
         trainer,
@@ -53,7 +53,7 @@ def test_weights_that_blow_up_are_not_saved(small):
 def test_logits_that_are_not_finite_stop_an_evaluation(small, settings):
     model = transformers.AutoModelForImageTextToText.from_pretrained(small["model"])
     model.lm_head.register_forward_hook(
-        lambda _, inputs, logits: logits * (torch.nan if len(logits) != 2 and logits.dim() == 2 else 1)
+        lambda _, inputs, logits: logits * (torch.nan if len(logits) > 1 and logits.dim() == 2 else 1)
     )
     with pytest.raises(UserError, match="logits for question q0 are not finite"):
         ttrl.evaluate(**small | settings | {"model": model}, output="run")

@@ -9,7 +9,7 @@ from conftest import COLOURS, read_lines, save_noise
 from PIL import Image
 
 from ttrl.data.load import load_questions
-from ttrl.data.settings import IN_MEMORY, DataConfig
+from ttrl.data.types import IN_MEMORY, DataConfig
 from ttrl.errors import UserError
 
 

@@ -1,13 +1,18 @@
 """Each hand-written kernel against torch's own."""
 
+from types import SimpleNamespace
+
 import plain
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ttrl.models import adapters, attention, lora, packed
-from ttrl.models.shared import additive
-from ttrl.training import token_scores
+from ttrl.models import adapters, kernels, logprobs
+from ttrl.models.kv_cache import additive
+from ttrl.models.paths import STANDARD
+from ttrl.models.prompts import Chat
+from ttrl.rollouts.local import TransformersEngine
+from ttrl.rollouts.types import Request, Sampling
 
 
 def distance(ours, exact):
@@ -24,13 +29,12 @@ def attention_inputs(groups, spread=1.0):
 @pytest.mark.parametrize("mask", ["none", "causal", "shared", "by row", "by head"])
 @pytest.mark.parametrize("at_once", [1, 1 << 20])
 def test_attention_by_products_equals_the_fused_kernel(monkeypatch, groups, mask, at_once):
-    monkeypatch.setattr(attention, "fused", None)  # so that it cannot fall back
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", at_once)
+    monkeypatch.setattr(kernels, "_SCORES_AT_ONCE", at_once)
     inputs = attention_inputs(groups)
     visible = (torch.rand(3, 6, 90, 90) < 0.3) | torch.eye(90, dtype=torch.bool)
     masks = {"shared": visible[0, 0], "by row": additive(visible[:, :1], torch.bfloat16), "by head": visible}
     options = {"is_causal": mask == "causal", "enable_gqa": True, "scale": 0.3 if groups == 2 else None}
-    ours = attention.by_products(*inputs, masks.get(mask), **options)
+    ours = kernels.by_products(*inputs, masks.get(mask), options["is_causal"], options["scale"])
     exact_mask = visible[:, :1] if mask == "by row" else masks.get(mask)
     exact = scaled_dot_product_attention(*(part.float() for part in inputs), exact_mask, **options)
     outer = torch.randn_like(exact)
@@ -41,33 +45,58 @@ def test_attention_by_products_equals_the_fused_kernel(monkeypatch, groups, mask
 
 def test_scores_that_bf16_would_round_take_the_fused_kernel():
     inputs = attention_inputs(6, spread=8)
-    assert torch.equal(attention.by_products(*inputs), scaled_dot_product_attention(*inputs))
+    assert kernels.by_products(*inputs, None, False, None) is None
 
 
-def test_a_callers_attention_is_torchs_own_again_after_a_failure(monkeypatch):
-    monkeypatch.setattr(attention, "PRODUCTS_ARE_FASTER", True)
-    with pytest.raises(ZeroDivisionError), attention.steady_attention():
-        assert torch.nn.functional.scaled_dot_product_attention is attention.by_products
-        raise ZeroDivisionError
+def test_a_model_takes_those_products_through_its_own_setting_and_gives_the_same_logits(checkpoint, monkeypatch):
+    used, by_products = [], kernels.by_products
+    monkeypatch.setattr(kernels, "PRODUCTS_ARE_FASTER", True)
+    monkeypatch.setattr(kernels, "by_products", lambda *given: used.append(by_products(*given)) or used[-1])
+    module, ids = plain.load(checkpoint(), dtype="bfloat16").module, torch.arange(70, 270)[None]
+    ours = module(ids).logits
+    module.set_attn_implementation("sdpa")
+    assert used[-1] is not None and distance(ours, module(ids).logits) < 0.03
     assert torch.nn.functional.scaled_dot_product_attention is scaled_dot_product_attention
 
 
 @pytest.mark.parametrize("rows", [3, 256])
-def test_token_scores_and_their_gradient_equal_autograds(checkpoint, monkeypatch, rows):
-    monkeypatch.setattr(token_scores, "_LOGIT_ROWS", rows)
-    monkeypatch.setattr(token_scores, "_CPU_LOGITS", 1)
-    decoder = plain.load(checkpoint()).decoder
-    torch.manual_seed(0)
-    head = decoder.model.get_output_embeddings().weight.normal_().requires_grad_()
-    hidden = torch.randn(11, decoder.config.hidden_size, requires_grad=True)
-    targets, outer = torch.randint(90, (11,)), torch.randn(11, 2)
-    model = torch.distributions.Categorical(logits=decoder.logits(hidden) / 3)
+def test_logprobs_entropies_and_their_gradient_equal_autograds(checkpoint, monkeypatch, rows):
+    monkeypatch.setattr(logprobs, "_LOGIT_ROWS", rows)
+    monkeypatch.setattr(logprobs, "_CPU_LOGITS", 1)
+    model = with_moved_adapter(checkpoint("text"))
+    prompt, replies = model.prompter.prompt(Chat(("Hello",))), [(70, 71, 72, 73), (70, 71, 74), (75,), (70, 71, 74)]
+    weights = [weight for weight in model.module.parameters() if weight.requires_grad]
+
+    def stock(reply):
+        logits = model.module(torch.tensor([prompt.ids + reply])).logits[0, len(prompt.ids) - 1 : -1]
+        policy = torch.distributions.Categorical(logits=logits / 3)
+        return torch.stack([policy.log_prob(torch.tensor(reply)), policy.entropy()], 1)
+
     both = (
-        token_scores.token_scores(decoder, hidden, targets, 3.0),
-        torch.stack([model.log_prob(targets), model.entropy()], 1),
+        logprobs.token_logprobs(model.decoder, [(prompt, reply) for reply in replies], 3.0),
+        list(map(stock, replies)),
     )
-    ours, expected = ((scores, torch.autograd.grad((scores * outer).sum(), [hidden, head])) for scores in both)
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    outer = torch.randn(11, 2)
+    ours, expected = ((all_, torch.autograd.grad((all_ * outer).sum(), weights)) for all_ in map(torch.cat, both))
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_without_torchs_private_products_replies_stay_the_same(checkpoint, monkeypatch):
+    request = Request("q", Chat(("Hello",)), 20, Sampling(3.0))
+    (expected,) = TransformersEngine(plain.load(checkpoint("text"))).generate([request])
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+    (reply,) = TransformersEngine(plain.load(checkpoint("text"))).generate([request])
+    assert reply.token_ids == expected.token_ids and len(reply.token_ids) > 10
+
+
+def test_training_never_takes_the_recurrent_kernel_that_has_no_backward(checkpoint, monkeypatch):
+    model = with_moved_adapter(checkpoint("qwen3.5"))
+    replies = [(70, 71, 72, 73), (70, 74, 75), (70, 74, 76, 77), (78, 79), (80,)]
+    wanted = {STANDARD: [(model.prompter.prompt(Chat(("Hello",))), reply) for reply in replies]}
+    with torch.no_grad():
+        expected = logprobs.reply_logprobs(model.decoder, wanted)
+    monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.torch_recurrent_gated_delta_rule", None)
+    torch.testing.assert_close(logprobs.reply_logprobs(model.decoder, wanted), expected, atol=1e-3, rtol=1e-4)
 
 
 def with_moved_adapter(folder, dtype="float32", dropout=0.0):
@@ -78,15 +107,15 @@ def with_moved_adapter(folder, dtype="float32", dropout=0.0):
 
 
 def test_dropout_is_pefts_with_a_mask_that_follows_torchs_seed(checkpoint, monkeypatch):
-    masks = [torch.manual_seed(seed) and lora._kept(torch.Size([7, 14_287]), 0.2) for seed in (1, 1, 2)]
+    masks = [torch.manual_seed(seed) and kernels._kept(torch.Size([7, 14_287]), 0.2) for seed in (1, 1, 2)]
     assert torch.equal(masks[0], masks[1])
     assert float(masks[0].float().mean()) == pytest.approx(0.8, abs=0.005)
     assert float((masks[0] & masks[2]).float().mean()) == pytest.approx(0.64, abs=0.005)
 
     layer = with_moved_adapter(checkpoint(), dropout=0.2).decoder.layers[0].mlp.up_proj.train()
     inputs = torch.randn(2, 5, layer.in_features)
-    kept = lora._kept(inputs.shape, 0.2)
-    monkeypatch.setattr(lora, "_kept", lambda shape, chance: kept)
+    kept = kernels._kept(inputs.shape, 0.2)
+    monkeypatch.setattr(kernels, "_kept", lambda shape, chance: kept)
     ours = layer(inputs)
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, chance, *_: values * kept / (1 - chance))
     torch.testing.assert_close(ours, type(layer).forward(layer, inputs))
@@ -97,7 +126,7 @@ def test_dropout_is_pefts_with_a_mask_that_follows_torchs_seed(checkpoint, monke
 @pytest.mark.parametrize("state", ["on", "off", "merged", "on some"])
 @torch.no_grad()
 def test_joined_projections_equal_pefts(checkpoint, monkeypatch, dtype, most_bytes, state):
-    monkeypatch.setattr(packed, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(kernels, "_MOST_BYTES", most_bytes)
     decoder = with_moved_adapter(checkpoint("qwen2.5-vl"), dtype).decoder
     layers = [getattr(decoder.layers[0].self_attn, f"{name}_proj") for name in "qkv"]
     for layer in layers:
@@ -110,4 +139,4 @@ def test_joined_projections_equal_pefts(checkpoint, monkeypatch, dtype, most_byt
         layers[1] = layers[1].base_layer
     inputs = torch.randn(5, layers[0].in_features).to(decoder.dtype)
     expected = torch.cat([layer(inputs) for layer in layers], 1)
-    assert distance(decoder.packed(*layers)(inputs), expected) < (1e-5 if dtype == "float32" else 0.01)
+    assert distance(decoder.fused(*layers)(inputs), expected) < (1e-5 if dtype == "float32" else 0.01)

@@ -41,20 +41,20 @@ def test_the_sheet_has_a_row_for_every_photo_and_no_formula(unkeyed):
         .read_bytes()
         .startswith(b"\xef\xbb\xbfid,image,answer,confidence,runner_up,note\r\n")
     )
-    rows = {sheet.from_text(row["id"]): row for row in rows_of("run/predictions.csv")}
+    rows = {sheet.from_cell(row["id"]): row for row in rows_of("run/predictions.csv")}
     broken = rows.pop("5.png")
     assert (broken["answer"], broken["confidence"]) == ("", "0.0000") and broken["note"].startswith("unreadable")
     assert len(rows) == 9 and rows["@é3.png"]["id"] == "'@é3.png" and "5.png" in summary_of("run")["verdict"]
     for row in rows.values():
-        assert {sheet.from_text(row["answer"]), sheet.from_text(row["runner_up"])} < set(NAMES)
+        assert {sheet.from_cell(row["answer"]), sheet.from_cell(row["runner_up"])} < set(NAMES)
         assert 0.25 <= float(row["confidence"]) <= 1 and Path(row["image"]).is_file()
         assert not any(cell.startswith(("=", "+", "@")) for cell in row.values())
 
 
 @given(st.text("'=+-@\t a1.", max_size=5))
 def test_a_guarded_cell_reads_back(text):
-    guarded = sheet.as_text(text)
-    assert sheet.from_text(guarded) == text and (
+    guarded = sheet.as_cell(text)
+    assert sheet.from_cell(guarded) == text and (
         not guarded.lstrip(" ").startswith(tuple("=+@\t")) or text.strip("\t ") == ""
     )
 
@@ -77,7 +77,7 @@ def test_checked_answers_give_an_accuracy_and_a_gain_and_correct_the_sheet(unkey
     ttrl.train(
         **unkeyed, ask="letters", adapt=3, epochs=2, learning_rate=1e-2, guard=False, preflight=False, output="run"
     )
-    records, labels = read_records(Path("run")), {sheet.from_text(r["id"]): r for r in rows_of("run/predictions.csv")}
+    records, labels = read_records(Path("run")), {sheet.from_cell(r["id"]): r for r in rows_of("run/predictions.csv")}
     assert len(labels) == 10 and summary_of("run")["change"]["answers_changed"]
     queue = answers.check_queue(records)
     adapters = {name: NAMES["ABCD".index(pool[0].answer)] for name, pool in records.phases["after"].items()}
@@ -86,10 +86,10 @@ def test_checked_answers_give_an_accuracy_and_a_gain_and_correct_the_sheet(unkey
     assert checks["gain"]["difference"] == pytest.approx(summary_of("run")["change"]["answers_changed"] / 7)
     assert checks["interval"][0] < checks["accuracy"] and "drawn at random" in summary_of("run-rescored")["verdict"]
 
-    wrong = next(name for name in NAMES if name != sheet.from_text(labels[queue[-1]]["answer"]))
+    wrong = next(name for name in NAMES if name != sheet.from_cell(labels[queue[-1]]["answer"]))
     plain.main("rescore", "run", "--answers", write_answers([(queue[-1], wrong.upper(), "picked")]), "--output", "one")
     (row,) = (row for row in rows_of("one/predictions.csv") if row["note"])
-    assert (sheet.from_text(row["answer"]), row["confidence"], row["note"]) == (wrong, "1.0000", "corrected")
+    assert (sheet.from_cell(row["answer"]), row["confidence"], row["note"]) == (wrong, "1.0000", "corrected")
     assert "accuracy" not in summary_of("one")["checks"]
     assert summary_of("run-rescored")["verdict"] in Path("run-rescored/adapter/README.md").read_text()
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import pandas
 import peft
 import plain
 import pytest
@@ -17,8 +18,8 @@ from conftest import COLOURS, read_lines, save_noise
 from PIL import Image
 
 import ttrl
+from ttrl.models.paths import parse_paths
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.paths import parse_paths
 from ttrl.rollouts.types import Request
 from ttrl.rollouts.wording import Wording
 
@@ -66,6 +67,7 @@ def test_every_form_of_data_gives_the_same_predictions_and_no_folder(checkpoint,
         [Image.open(path) for path in photos],
         [{"image": Image.open(path).copy()} for path in photos],
         datasets.Dataset.from_dict({"image": [str(path) for path in photos]}).cast_column("image", datasets.Image()),
+        pandas.DataFrame({"image": photos, "answer": pandas.array(["red", None, "blue", None], "string")}),
     ]
     first, *others = (ttrl.predict(data=data, model=checkpoint(), **ASK) for data in forms)
     assert len({one.confidence for one in first}) == 4 and {one.answer for one in first} <= set(COLOURS)
@@ -133,6 +135,12 @@ except ttrl.UserError:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.endswith("as it was\n") and "4 questions" in done.stderr and "'Red', 'Green'" in done.stderr
+
+
+def test_a_quiet_call_says_nothing(checkpoint, photos, capfd):
+    ttrl.train(data=photos, model=checkpoint(), **ASK | BRIEF, quiet=True)
+    ttrl.predict(data=photos, model=checkpoint(), **ASK, quiet=True)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_callers_own_peft_model_is_trained_on(held, photos):

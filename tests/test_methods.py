@@ -11,20 +11,20 @@ from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.eval import methods, selectors
-from ttrl.eval.search import Options, Tree, search
+from ttrl.eval.search import MethodSettings, Tree, search
 from ttrl.models.prompts import Chat
 from ttrl.rewards import judges
 from ttrl.rewards.judges import Chain
+from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.repair import repair
-from ttrl.rollouts.types import Reply, Request, Variant
+from ttrl.rollouts.policy import repair
+from ttrl.rollouts.types import Pool, Reply, Request, Variant
 
 QUESTION = Question("q", "What colour?", (Picture("photo"),), tuple(COLOURS), "choice")
 
 
 def run(method, engine, size, scorer=None, questions=(QUESTION,), **settings):
-    return method(methods.Context(Options(**settings), plain.policy(engine), Pool(size), scorer), questions)
+    return method(methods.Context(MethodSettings(**settings), plain.policy(engine), Pool(size), scorer), questions)
 
 
 def numbering_engine(last_depth):
@@ -44,7 +44,7 @@ def numbering_engine(last_depth):
 
 def grow(engine, scores, **settings):
     tree = Tree(QUESTION, Request("q", Chat(("?",)), 1), width=4)
-    search(engine, lambda chains: [scores(c.steps[-1].split()[0]) for c in chains], [tree], Options(**settings))
+    search(engine, lambda chains: [scores(c.steps[-1].split()[0]) for c in chains], [tree], MethodSettings(**settings))
     return [beam.steps[-1] for beam in tree.finished]
 
 
@@ -148,7 +148,7 @@ def test_the_critic_averages_three_axes():
 
 def test_prm_scores_are_the_same_batched_or_alone(checkpoint, tmp_path):
     model = plain.load(checkpoint("qwen2.5-vl"))
-    prm = judges.Prm(TransformersEngine(model), "Judge.")
+    prm = judges.Prm(CheckedEngine(TransformersEngine(model)), "Judge.")
     chains = [Chain(q, ("one", "two")[:count]) for q in plain.mixed_questions(model, tmp_path) for count in (1, 2)]
     scores = prm(chains)
     assert scores == pytest.approx([prm([chain])[0] for chain in chains], abs=1e-5) and len(set(scores)) == 8

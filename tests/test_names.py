@@ -11,15 +11,13 @@ from conftest import read_lines
 
 import ttrl
 from ttrl.data.types import Question
-from ttrl.models import likelihood
+from ttrl.models import logprobs
+from ttrl.models.paths import STANDARD, LayerPath
 from ttrl.models.prompts import plain_picture
-from ttrl.rewards.evidence import Consultation, Witness
+from ttrl.rewards.voters import VOTERS, Panel
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.options import caption_menu, menu
-from ttrl.rollouts.paths import STANDARD, LayerPath
 from ttrl.rollouts.types import GREEDY, Ranking, Sampling, Variant
-from ttrl.rollouts.wording import BY_NAME, Wording, in_a_caption, spoken, suits_names
-from ttrl.training.scoring import Options, option_logprobs
+from ttrl.rollouts.wording import BY_NAME, Wording, caption_prompt, in_a_caption, option_prompt, spoken, suits_names
 
 NAMES = ("cat", "cat bed", "car", "water_lily", "St", "St. Bernard")
 PATHS = [STANDARD, LayerPath(2, 4, 2), LayerPath(1, 2, 3, 0.5, "every-step"), LayerPath(6, 8, 2, tokens="language")]
@@ -32,10 +30,10 @@ def one_by_one(model, chat, path, reply):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_one_tree_gives_each_name_its_own_likelihood(checkpoint, tmp_path, monkeypatch, family):
-    monkeypatch.setattr(likelihood, "_LOGIT_ROWS", 7)
+    monkeypatch.setattr(logprobs, "_LOGIT_ROWS", 7)
     model = plain.load(checkpoint(family))
     questions = [replace(question, choices=NAMES) for question in plain.mixed_questions(model, tmp_path)]
-    menus = [menu(model.prompter, BY_NAME, question) for question in questions]
+    menus = [option_prompt(model.prompter, BY_NAME, question) for question in questions]
     rankings = [
         Ranking(q.id, shown.chat, shown.replies, path)
         for q, shown in zip(questions, menus, strict=True)
@@ -46,19 +44,17 @@ def test_one_tree_gives_each_name_its_own_likelihood(checkpoint, tmp_path, monke
         ranking, values = rankings[number], ranked[number]
         expected = [one_by_one(model, ranking.chat, ranking.path, reply) for reply in ranking.replies[::3]]
         assert values[::3] == pytest.approx(expected, abs=2e-3)
-    options = Options(model.prompter.prompt(menus[1].chat), menus[1].replies, 2)
-    torch.testing.assert_close(
-        option_logprobs(model.decoder, [options])[0], torch.tensor(ranked[4]).view(-1, 2).logsumexp(1)
-    )
+    trained_on = plain.option_logprobs(model, menus[1:2])[0]
+    torch.testing.assert_close(trained_on, torch.tensor(ranked[4]).view(-1, 2).logsumexp(1))
 
 
 def test_no_name_takes_what_belongs_to_another(checkpoint):
     prompter = plain.load(checkpoint()).prompter
-    shown = menu(prompter, BY_NAME, Question("q", "What?", choices=NAMES, kind="choice"))
+    shown = option_prompt(prompter, BY_NAME, Question("q", "What?", choices=NAMES, kind="choice"))
     assert not any(a != b and a == b[: len(a)] for a in shown.replies for b in shown.replies)
     assert prompter.tokenizer.decode(shown.replies[6]) == " Water lily." and "cat" not in shown.chat.turns[0]
     assert [spoken(name) for name in ("iPhone case", "t-shirt", "Émeu")] == ["iPhone case", "T-shirt", "Émeu"]
-    hostile = menu(prompter, BY_NAME, Question("q", "What?", choices=("<image>", "<end_of_utterance>")))
+    hostile = option_prompt(prompter, BY_NAME, Question("q", "What?", choices=("<image>", "<end_of_utterance>")))
     assert not {token for reply in hostile.replies for token in reply[:-1]} & set(
         prompter.tokenizer.added_tokens_decoder
     )
@@ -74,12 +70,12 @@ def test_a_captions_evidence_is_its_stock_likelihood_less_that_on_blank_pictures
     model = plain.load(checkpoint())
     asked = replace(plain.mixed_questions(model, tmp_path)[1], choices=NAMES)
     questions = [replace(asked, id=str(number)) for number in range(10)]
-    witness = Witness(plain.policy(TransformersEngine(model), BY_NAME), Consultation(["caption"], BY_NAME, questions))
-    (found,) = witness.poll(questions[:1], [[Variant()]])[1]
-    shown = caption_menu(model.prompter, asked)
+    panel = Panel(VOTERS, BY_NAME, questions).on(plain.policy(TransformersEngine(model), BY_NAME))
+    (found,) = VOTERS["caption"](questions[:1], [NAMES], panel)
+    shown = caption_prompt(model.prompter, asked)
     assert not any(a != b and a == b[: len(a)] for a in shown.replies for b in shown.replies)
     blanks = [replace(shown.chat, images=(plain_picture(c, 448, 448),)) for c in ("white", "grey", "black")]
-    for reply, value in zip(shown.replies, found.caption, strict=True):
+    for reply, value in zip(shown.replies, found, strict=True):
         photo, *blank = (one_by_one(model, chat, STANDARD, reply) for chat in (shown.chat, *blanks))
         assert value == pytest.approx(photo - sum(blank) / 3, abs=2e-3)
 
@@ -107,10 +103,11 @@ def test_a_ranked_letter_is_the_stock_models_in_every_order(checkpoint, tmp_path
         shown = model.module(**plain.stock_inputs(model, Wording().chat(question.rotated(shift)))).logits[0, -1]
         expected = shown.log_softmax(-1)[ids].roll(shift)
         assert (
-            rollout.odds == pytest.approx(expected.tolist(), abs=1e-4) and rollout.answer == "ABCD"[expected.argmax()]
+            rollout.option_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+            and rollout.answer == "ABCD"[expected.argmax()]
         )
     (pool,) = policy.sample([question], [[Variant(sampling=Sampling(2.0))] * 1500])
-    chances = (torch.tensor(pool[0].odds) / 2).softmax(0).tolist()
+    chances = (torch.tensor(pool[0].option_logprobs) / 2).softmax(0).tolist()
     assert [sum(r.answer == letter for r in pool) / 1500 for letter in "ABCD"] == pytest.approx(chances, abs=0.04)
 
 

@@ -57,14 +57,14 @@ def test_two_processes_score_each_question_once_and_alike(quick):
 def test_more_processes_take_as_many_steps_under_the_guard_and_wait_for_a_slow_one(quick):
     Path("slow.py").write_text(
         "import sys, time, torch.distributed as distributed\n"
-        "from ttrl.commands import cli, finish\n"
-        "write = finish._write_results\n"
+        "from ttrl.commands import cli, run\n"
+        "write = run.summarise\n"
         "def slowly(*given):\n"
         "    backend = distributed.group.WORLD._get_backend(__import__('torch').device('cpu'))\n"
         "    open('patience', 'w').write(str(backend.options._timeout.total_seconds()))\n"
         "    time.sleep(2)\n"
         "    return write(*given)\n"
-        "finish._write_results = slowly\n"
+        "run.summarise = slowly\n"
         "cli.main(['train', *sys.argv[1:]])\n"
     )
     settings = quick | {"adapt": 3, "limit": 4, "output": "run", "base_vote": False}

@@ -15,12 +15,13 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import ttrl
 from ttrl.data.types import Question
-from ttrl.models import decoder, encoder, store
+from ttrl.models import encoder
+from ttrl.models.decode import FusedSteps
 from ttrl.models.load import load_prompter
 from ttrl.models.prompts import Chat, Prompter
 from ttrl.rewards.judges import Chain, Critic
 from ttrl.rollouts import local
-from ttrl.rollouts.repair import repair
+from ttrl.rollouts.policy import repair
 from ttrl.rollouts.types import Reply, Request, Variant
 from ttrl.rollouts.wording import Wording
 
@@ -88,8 +89,8 @@ def test_the_load_check_covers_an_image_and_a_decoding_step(checkpoint, monkeypa
         rows = encoder._rows
         monkeypatch.setattr(encoder, "_rows", lambda features: -30 * rows(features))
     else:
-        step = decoder.Decoder.step_attention
-        monkeypatch.setattr(decoder.Decoder, "step_attention", lambda self, at, *rest: step(self, at * 0, *rest))
+        begin = FusedSteps.begin
+        monkeypatch.setattr(FusedSteps, "begin", lambda self, positions: begin(self, positions * 0))
     with pytest.raises(ttrl.UserError, match="does not give its logits"):
         plain.load(checkpoint("qwen3-vl"))
 
@@ -138,7 +139,7 @@ def test_a_second_run_takes_its_encodings_from_the_disk(small, checkpoint, tmp_p
     assert not Path("cache").exists() and first[1:] == (3, 3) and encoded() == first and encoded() == (first[0], 0, 0)
     foreign = safetensors.torch.save({"other": torch.ones(2)})
     for damage in (lambda old: old[:100], lambda old: old[:-200] + bytes(200), lambda old: foreign):
-        for entry in store.cache_folder().iterdir():
+        for entry in encoder.cache_folder().iterdir():
             entry.write_bytes(damage(entry.read_bytes()))
         assert encoded() == first, "a damaged entry is made anew"
     model = transformers.AutoModelForImageTextToText.from_pretrained(settings["model"])
@@ -147,7 +148,7 @@ def test_a_second_run_takes_its_encodings_from_the_disk(small, checkpoint, tmp_p
 
 
 def test_the_disk_cache_keeps_to_its_bound_and_drops_the_least_used(tmp_path):
-    cache = store.Store(tmp_path / "cache", 50_000)
+    cache = encoder.DiskCache(tmp_path / "cache", 50_000)
     keys = [f"{number:032x}-{0:032x}" for number in range(60)]
     theirs = [save_noise(tmp_path / "cache" / name) for name in ("holiday.png", "old/1.png")]
     for number, key in enumerate(keys):

@@ -11,7 +11,7 @@ from conftest import read_lines, write_lines
 from plain import summary_of
 
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
+from ttrl.data.types import DataConfig
 
 pytestmark = pytest.mark.real_model
 ROOT = Path(__file__).parents[1]

@@ -112,7 +112,7 @@ def test_the_guard_falls_back_past_a_doubtful_check_also_after_a_resume(training
                 raise KeyboardInterrupt
             return guard.Vitals(20, 20, 0.0, 0.3, share, 0.9)
 
-        monkeypatch.setattr(guard, "probe", probe)
+        monkeypatch.setattr("ttrl.training.learn.probe", probe)
 
     probes(0.3, 0.33, 0.4)
     with pytest.raises(KeyboardInterrupt):

@@ -9,8 +9,8 @@ from plain import ScriptedEngine
 
 from ttrl.data.types import Question
 from ttrl.errors import UserError
+from ttrl.models.paths import STANDARD, LayerPath, paper_paths, parse_paths
 from ttrl.rollouts import screen
-from ttrl.rollouts.paths import STANDARD, LayerPath, paper_paths, parse_paths
 
 QUESTIONS = [Question(str(number), "What colour?", (), tuple(COLOURS), "choice") for number in range(16)]
 

@@ -10,15 +10,15 @@ import tiny
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
+from ttrl.models import logprobs
 from ttrl.models.adapters import add_adapter
+from ttrl.models.paths import STANDARD, LayerPath
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.paths import STANDARD, LayerPath
-from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.types import Sampling
+from ttrl.rollouts.types import Pool, Sampling
 from ttrl.rollouts.wording import Wording
-from ttrl.training import recipe, scoring, token_scores
-from ttrl.training.groups import GroupSampler, Visit
-from ttrl.training.sampled import SampledTrainer
+from ttrl.training import recipe
+from ttrl.training.loop import Visit
+from ttrl.training.trainers import SampledTrainer
 
 GROUP = 4
 
@@ -40,10 +40,10 @@ def loss_and_gradients(trainer, batch):
 def policy_logprobs(trainer, batch):
     ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
     with torch.no_grad():
-        logprobs = trainer._get_per_token_logps_and_entropies(
+        values = trainer._get_per_token_logps_and_entropies(
             trainer.model, ids, mask, batch["completion_ids"].shape[1], images=batch.get("images")
         )[0]
-    return logprobs * batch["completion_mask"]
+    return values * batch["completion_mask"]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -53,14 +53,17 @@ def test_logprobs_loss_and_gradients_equal_stock_trl(checkpoint, tmp_path, famil
     questions = plain.mixed_questions(model, tmp_path)[1:]  # the first two differ in their image alone
     sampler = plain.policy(TransformersEngine(model), Wording(max_new_tokens=4))
     pool = Pool(GROUP, [STANDARD, LayerPath(2, 4, 2)], Sampling(2.0), rotate=True)
-    groups = GroupSampler(sampler, pool, GROUP, lambda question, rollouts: [1.0, 0.0, 0.0, 0.5])
     batch_size = {"per_device_train_batch_size": GROUP * len(questions), "use_cpu": True}
-    arguments = recipe.build_arguments(recipe.Recipe(groups.reward, GROUP, grpo=batch_size), tmp_path)
-    rollouts = []
-    ours = SampledTrainer(groups, model, arguments, [Visit(q, 0) for q in questions], rollouts.extend, checkpointing)
+    grpo = batch_size | {"activation_checkpointing": checkpointing}
+    loop, visits = (
+        plain.loop_of(sampler, pool, lambda *_: [1.0, 0.0, 0.0, 0.5], grpo=grpo),
+        [Visit(q, 0) for q in questions],
+    )
+    ours = SampledTrainer(model, recipe.build_arguments(loop.recipe, tmp_path), loop, visits)
     plain.move_adapter(ours.model.train())
     batch = ours._generate_and_score_completions([row for row in ours.train_dataset for _ in range(GROUP)])
 
+    rollouts = [rollout for group in loop.groups(visits) for rollout in group.rollouts]
     reference = plain.load(checkpoint(family), max_pixels=1024)
     processor = reference.prompter.processor
     for name, value in reference.prompter.image_settings.items():
@@ -110,12 +113,12 @@ def test_small_packs_and_chunked_logits_change_no_score(checkpoint, tmp_path, mo
     completions = [(prompt, ids) for prompt in prompts for ids in ((70, 71, 72), (70, 73), (), (70, 73))]
 
     def scores_and_gradient():
-        scores = torch.cat(scoring.score(model.decoder, completions, 0.6))
+        scores = torch.cat(logprobs.token_logprobs(model.decoder, completions, 0.6))
         return scores, torch.autograd.grad(scores.sum(), [p for p in model.module.parameters() if p.requires_grad])
 
     expected = scores_and_gradient()
-    monkeypatch.setattr(token_scores, "_LOGIT_ROWS", 2)
-    monkeypatch.setattr(scoring, "_batches", lambda items: ([item] for item in items))
+    monkeypatch.setattr(logprobs, "_LOGIT_ROWS", 2)
+    monkeypatch.setattr(logprobs, "_batches", lambda items: (([item], 1) for item in items))
     torch.testing.assert_close(scores_and_gradient(), expected, atol=1e-3, rtol=1e-3)
 
 
@@ -129,8 +132,8 @@ def test_long_replies_score_apart_as_they_do_in_one_tree(checkpoint, tmp_path, m
     weights = [weight for weight in model.module.parameters() if weight.requires_grad]
 
     def scores_and_gradient(long, checkpointing):
-        monkeypatch.setattr(scoring, "_LONG_TOKENS", long)
-        scores = torch.cat(scoring.score(model.decoder, completions, 0.6, checkpointing))
+        monkeypatch.setattr(logprobs, "_LONG_TOKENS", long)
+        scores = torch.cat(logprobs.token_logprobs(model.decoder, completions, 0.6, checkpointing))
         return scores, torch.autograd.grad(scores.mean(), weights)
 
     expected = scores_and_gradient(10**6, False)
@@ -146,5 +149,5 @@ def test_scores_on_the_gpu_equal_those_on_the_cpu(checkpoint, tmp_path, family):
         model = plain.load(checkpoint(family), device)
         prompts = [model.prompter.prompt(Wording().chat(q), q.id) for q in plain.mixed_questions(model, tmp_path)]
         completions = [(prompt, ids) for prompt in prompts for ids in ((70, 71, 72), (70, 73) * 70)]
-        scores.append(torch.cat(scoring.score(model.decoder, completions, 0.6)).cpu())
+        scores.append(torch.cat(logprobs.token_logprobs(model.decoder, completions, 0.6)).cpu())
     torch.testing.assert_close(*scores, atol=2e-2, rtol=0)

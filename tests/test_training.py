@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import ttrl
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
+from ttrl.data.types import DataConfig
 from ttrl.rollouts.wording import Wording
 
 SHORT = {"adapt": 4, "epochs": 1, "limit": 6}

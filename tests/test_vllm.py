@@ -18,7 +18,7 @@ from conftest import read_lines
 
 import ttrl
 from ttrl.data.load import load_questions
-from ttrl.data.settings import DataConfig
+from ttrl.data.types import DataConfig
 from ttrl.models.adapters import add_adapter, save_adapter
 from ttrl.models.load import load_prompter
 from ttrl.models.prompts import Chat

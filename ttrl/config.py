@@ -3,11 +3,25 @@
 None means that ttrl derives the value. A docstring's first line heads its group of flags in --help.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ttrl.data.settings import DataConfig
-from ttrl.rollouts.paths import Reuse, Tokens
+from ttrl.data.types import DataConfig
+from ttrl.models.paths import Reuse, Tokens
+
+_AT_LEAST_ONE = (
+    "limit subset n max_pixels max_prompt_tokens max_new_tokens batch_size threads adapt epochs votes check_every "
+    "lora_rank lora_alpha k descriptions description_tokens chains beam_width beam_branches beam_depth step_tokens"
+)
+RANGES = dict.fromkeys(_AT_LEAST_ONE.split(), (1, math.inf)) | {
+    **dict.fromkeys(("top_k", "cache_gb", "learning_rate"), (0, math.inf)),
+    "seed": (0, 2**31),
+    "top_p": (1e-6, 1),
+    "temperature": (0, 100),
+    "min_agreement": (0, 1),
+    "lora_dropout": (0, 0.99),
+}
 
 
 @dataclass
@@ -48,7 +62,7 @@ class PoolConfig:
     Args:
         ask: letters shows a list; names ranks each option's text as the reply; auto takes names where the questions
             share one list. Default: auto, but letters in eval.
-        consult: What a vote draws on besides its own pool: auto, none, or some of names,caption,blank,neighbours.
+        consult: Voters besides the pool: auto, none, or some of names,caption,blank,neighbours,module:function.
             Default: auto, but none for letters in eval.
         rollouts: Where a pool's variety comes from: sampling alone, or reused layers too.
         n: Rollouts for each question; also -n, for torchrun. Default: 6 in training, else 9.

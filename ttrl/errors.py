@@ -4,6 +4,10 @@ import re
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+# PEFT imports the first, which warns of optional kernels; the second notes token ids that we set.
+NOISY_LOGGERS = ("bitsandbytes", "transformers.trainer_utils")
+
+
 class UserError(Exception):
     """A problem that the user can fix. The commands print it without a traceback."""
 

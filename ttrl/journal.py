@@ -1,17 +1,23 @@
 """Where work notes what it has done. This one keeps it in memory; a run folder keeps it on disk."""
 
 import contextlib
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-ROLLOUTS, PREDICTIONS, EVIDENCE = "rollouts.jsonl", "predictions.jsonl", "evidence.jsonl"
+from tqdm import tqdm
 
+from ttrl.data.types import Question
+from ttrl.processes import gather, spread, world
+
+ROLLOUTS, PREDICTIONS, EVIDENCE = "rollouts.jsonl", "predictions.jsonl", "evidence.jsonl"
 Row = dict[str, Any]
-Shares = dict[str, float]  # by answer, the leader first
+Rows = dict[str, list[Row]]  # by the journal's name for them
+Work = Callable[[Sequence[Question]], Rows]
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,6 @@ class Progress:
     benchmark: str | None = None
     control: str | None = None  # for a control run, what set its rewards
     greedy: bool = False  # the method gives one reply, not a pool
-    ranked: bool = False  # letters are ranked, not written
     consulted: list[str] | None = None  # by the vote that was trained on
     rescored_from: str | None = None
     adapt: list[str] | None = None
@@ -48,9 +53,9 @@ class Progress:
     checkpoint: str | None = None
     checks: list[Row] = field(default_factory=list)
     updates: int = 0
-    favourites: dict[str, dict[str, Shares]] | None = None
+    favourites: dict[str, dict[str, dict[str, float]]] | None = None
     vote_epoch: int = 0
-    votes: dict[str, Shares] | None = None  # the wide vote of that epoch
+    votes: dict[str, dict[str, float]] | None = None  # the wide vote of that epoch
     training: Outcome | None = None
     scored: int = 0
     lost: dict[str, str] = field(default_factory=dict)  # questions whose picture could not be read, and why
@@ -83,10 +88,9 @@ class Journal:
     def secure(self, folder: Path) -> None:
         """Make files that were written there outlast a crash."""
 
-    @contextlib.contextmanager
-    def meter(self, title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-        """Yields advance(count, **figures)."""
-        yield lambda count, **figures: None
+    def meter(self, title: str, total: int, done: int = 0) -> tqdm:
+        is_shown = logging.getLogger("ttrl").isEnabledFor(logging.INFO) and world().is_main_process
+        return tqdm(desc=title, total=total, initial=done, disable=not is_shown)
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -102,3 +106,41 @@ class Journal:
         for phase, since in self._running.items():
             self.seconds[phase] = self.seconds.get(phase, 0.0) + now - since
             self._running[phase] = now
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Work on many questions, shared among the processes and saved as it goes."""
+
+    journal: Journal
+    size: int  # for each process
+    lost: dict[str, str]  # the engines add to it
+
+    def lost_anywhere(self) -> dict[str, str]:
+        """Every process must call it, and then knows of the others' lost questions."""
+        self.lost.update(gather(list(self.lost.items())))
+        return dict(self.lost)
+
+    def run(self, counter: str, questions: Sequence[Question], work: Work) -> None:
+        """`counter` is the field of the progress that counts them, so that a resumed run skips what was saved.
+
+        A lost question leaves no rows, and a resumed run tries it again.
+        """
+        journal, size = self.journal, self.size * world().num_processes
+        done = getattr(journal.progress, counter)
+        again = [q for q in questions[:done] if q.id in journal.progress.lost and q.id not in self.lost]
+        if not (left := [*again, *questions[done:]]):
+            return
+        with journal.meter("Voting" if counter == "surveyed" else "Scoring", len(questions), done - len(again)) as bar:
+            for start in range(0, len(left), size):
+                batch = left[start : start + size]
+                results, lost = spread(lambda share: [work(share)], batch), self.lost_anywhere()
+                for name in results[0]:
+                    journal.append(
+                        name, (r for result in results for r in result[name] if r["question_id"] not in lost)
+                    )
+                asked = {question.id for question in batch}
+                still_lost = {name: why for name, why in journal.progress.lost.items() if name not in asked}
+                still_lost |= {name: why for name, why in lost.items() if name in asked}
+                journal.commit(**{counter: done + max(0, start + len(batch) - len(again))}, lost=still_lost)
+                bar.update(len(batch))

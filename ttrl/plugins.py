@@ -5,10 +5,14 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from ttrl.errors import UserError
 from ttrl.seeds import derive_seed
+
+Fields = ParamSpec("Fields")
+Part = TypeVar("Part")
+Declared = TypeVar("Declared")
 
 
 def find_part(spec: str, flag: str, built_in: Mapping[str, Any] | None = None) -> Callable[..., Any]:
@@ -46,3 +50,20 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def declares(kind: Callable[Fields, Any]) -> Callable[Fields, Callable[[Part], Part]]:
+    """A decorator by which a part declares its traits, so that no code need ask its name."""
+
+    def with_traits(*arguments: Fields.args, **traits: Fields.kwargs) -> Callable[[Part], Part]:
+        def declare(part: Any) -> Any:
+            part.traits = kind(*arguments, **traits)
+            return part
+
+        return declare
+
+    return with_traits
+
+
+def traits_of(part: object, kind: type[Declared]) -> Declared:
+    return getattr(part, "traits", None) or kind()

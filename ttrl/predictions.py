@@ -1,7 +1,7 @@
 from dataclasses import dataclass
+from typing import Any
 
 from ttrl.data.types import Question
-from ttrl.journal import Row, Shares
 
 SHOWN_SHARES = 5
 
@@ -22,14 +22,14 @@ def name_of(question: Question, answer: str | None) -> str | None:
     return labels[question.letters.index(answer)] if answer and answer in question.letters else answer
 
 
-def decision(answer: str | None, shares: Shares) -> Row:
+def decision(answer: str | None, shares: dict[str, float]) -> dict[str, Any]:
     """The fields of a row of predictions.jsonl that say what was chosen, and how narrowly."""
     leading = sorted(shares, key=lambda name: (name != answer, -shares[name]))[:SHOWN_SHARES]
     kept = {name: float(f"{shares[name]:.6g}") for name in leading}
     return {"answer": answer, "confidence": kept.get(answer or "", 0.0), "shares": kept}
 
 
-def prediction_of(question: Question, row: Row | None, problem: str = "") -> Prediction:
+def prediction_of(question: Question, row: dict[str, Any] | None, problem: str = "") -> Prediction:
     image = " | ".join(image.name for image in question.images)
     if row is None or problem:
         return Prediction(question.id, None, 0.0, None, image, f"unreadable: {problem}")

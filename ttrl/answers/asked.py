@@ -3,7 +3,7 @@
 import re
 
 from ttrl.answers import markup
-from ttrl.answers.numbers import NUMBER, plain_maths, value_of
+from ttrl.answers.values import NUMBER, plain_maths, value_of
 
 _COMMON = (
     "a an the of in on at to for by from with and or as is are was were be been do does did has have had will would "

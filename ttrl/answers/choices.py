@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from ttrl.answers import markup
 from ttrl.answers.asked import Asked, content_words
 from ttrl.answers.commitments import commitments
-from ttrl.answers.numbers import parse_number, parse_quantity
 from ttrl.answers.prose import Role, stated_number
-from ttrl.answers.units import unit_key
+from ttrl.answers.values import parse_number, parse_quantity, unit_key
 
 LETTERS = string.ascii_uppercase
 _CYRILLIC = "АБВГДЕ"  # labels go by position: the third looks like a Latin B and means C

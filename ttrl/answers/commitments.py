@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ttrl.answers import markup
-from ttrl.answers.numbers import parse_number
+from ttrl.answers.values import parse_number
 
 MAX_COMMITMENTS = 64  # the last ones; a reply that loops makes thousands
 _LONGEST = 2000

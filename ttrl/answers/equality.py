@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ttrl.answers.latex import checker
-from ttrl.answers.maths import as_latex, can_be_worked_out, looks_like_maths
-from ttrl.answers.spelling import split_unit
-from ttrl.answers.units import unit_key
+from ttrl.answers.values import as_latex, can_be_worked_out, looks_like_maths, split_unit, unit_key
 
 
 @dataclass(frozen=True)

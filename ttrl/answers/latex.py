@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 from typing import IO, Any
 
-from ttrl.lru import Lru
+from cachetools import LRUCache
 
 SECONDS_PER_CHECK = 2.0
 _SECONDS_TO_START = 120.0
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class LatexChecker:
     def __init__(self) -> None:
         self.failures: Counter[str] = Counter()  # "timeouts" and "errors"; each counts as not equal
-        self._known: Lru[Any] = Lru(100_000)
+        self._known: LRUCache[Any, Any] = LRUCache(100_000)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         self._lines: queue.Queue[str] = queue.Queue()
@@ -46,7 +46,9 @@ class LatexChecker:
             return bool(one and other and _fingerprints_agree(one, other) and self._ask(first, second))
 
     def _ask(self, *texts: str) -> Any:
-        return self._known.get(texts, lambda: self._ask_worker(texts))
+        if texts not in self._known:
+            self._known[texts] = self._ask_worker(texts)
+        return self._known[texts]
 
     def _ask_worker(self, texts: tuple[str, ...]) -> Any:
         process = self._process or self._start()

@@ -5,10 +5,8 @@ import re
 from ttrl.answers import markup
 from ttrl.answers.asked import Asked
 from ttrl.answers.commitments import Commitment, commitments
-from ttrl.answers.maths import looks_like_maths
-from ttrl.answers.numbers import NUMBER, parse_number, plain_maths
 from ttrl.answers.prose import concluded_number, stated_number
-from ttrl.answers.spelling import spell, split_unit
+from ttrl.answers.values import NUMBER, looks_like_maths, parse_number, plain_maths, spell, split_unit
 
 MAX_WORDS = 8  # a longer sentence is no short answer, and would never share a vote; mathematics has no limit
 _ANSWER_FRAME = re.compile(r"(?:it(?:'s| is)|th(?:is|at) is|they are|these are|the [\w ]{1,50}? (?:is|are)) ", re.I)

@@ -7,10 +7,16 @@ from enum import IntEnum
 
 from ttrl.answers import markup
 from ttrl.answers.asked import Asked, content_words
-from ttrl.answers.maths import looks_like_maths
-from ttrl.answers.numbers import NUMBER, format_number, parse_number, plain_maths, value_of
-from ttrl.answers.spelling import split_unit
-from ttrl.answers.units import measure_after
+from ttrl.answers.values import (
+    NUMBER,
+    format_number,
+    looks_like_maths,
+    measure_after,
+    parse_number,
+    plain_maths,
+    split_unit,
+    value_of,
+)
 
 _RESTATES = 0.6  # the share of the question's words that a sentence repeats when it answers it
 

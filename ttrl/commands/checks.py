@@ -5,9 +5,11 @@ from pathlib import Path
 from ttrl.commands.engines import is_served, offers
 from ttrl.config import EvalConfig, RunConfig, TrainConfig
 from ttrl.errors import UserError
-from ttrl.eval.methods import METHODS, traits_of
-from ttrl.plugins import find_part
-from ttrl.rollouts.paths import parse_paths
+from ttrl.eval.methods import METHODS, Traits
+from ttrl.eval.selectors import SELECTORS
+from ttrl.models.paths import parse_paths
+from ttrl.plugins import find_part, traits_of
+from ttrl.rewards.functions import Traits as RewardTraits
 from ttrl.runs.trust import secrets_in
 
 # Fields of GRPOConfig that would be ignored or would break a promise, by prefix.
@@ -26,7 +28,7 @@ _GRPO_REFUSED = {
 _GRPO_HARMLESS = {"use_cpu": True, "use_vllm": False}
 
 
-def check_run(config: RunConfig, voters: int) -> None:
+def _check_run(config: RunConfig, voters: int) -> None:
     if config.rollouts == "temperature" and (config.paths, config.reuse, config.tokens) != ("auto", "prompt", "all"):
         raise UserError("--paths, --reuse and --tokens are about layer reuse: add --rollouts arch.")
     if config.rollouts == "arch" and not offers(config).reuses_layers:
@@ -37,24 +39,31 @@ def check_run(config: RunConfig, voters: int) -> None:
     if not is_served(config) and (config.vllm_url or config.vllm_args):
         raise UserError("--vllm_url and --vllm_args need --engine vllm.")
     secrets_in(config.vllm_args)
+    if config.reader:
+        find_part(config.reader, "--reader")
     if config.paths not in ("auto", "paper") and (count := len(parse_paths(config.paths))) > voters:
         raise UserError(f"With the standard path, --paths names {count}, and the pool holds {voters}. Raise --n.")
 
 
-def check_training(config: TrainConfig, needs_certainty: bool) -> None:
+def check_training(config: TrainConfig, traits: RewardTraits) -> None:
     for prefixes, reason in _GRPO_REFUSED.items():
         for name, value in config.grpo.items():
             if name.startswith(prefixes) and _GRPO_HARMLESS.get(name, ...) != value:
                 raise UserError(f"--grpo.{name} does not apply here: {reason}.")
     if (config.n or 0) < 2 or (config.votes or 0) < (config.n or 0):
         raise UserError("GRPO compares the rollouts of a group: --n must be at least 2, and --votes at least --n.")
-    if needs_certainty and not offers(config).measures_certainty:
+    if traits.frozen and not config.resume and (config.gradient == "exact" or config.consult not in (None, "none")):
+        raise UserError("A wide vote is frozen already, so --reward frozen would be majority. Leave it out.")
+    if "is_gold" in traits.takes and not traits.control:
+        raise UserError("A reward that takes is_gold must declare that it is a control.")
+    if traits.needs_certainty and not offers(config).measures_certainty:
         raise UserError(f"This reward needs every token's probability, which {config.engine} does not return.")
-    check_run(config, config.votes or 0)
+    _check_run(config, config.votes or 0)
 
 
 def check_evaluation(config: EvalConfig) -> None:
-    traits = traits_of(find_part(config.method, "--method", METHODS))
+    traits = traits_of(find_part(config.method, "--method", METHODS), Traits)
+    find_part(config.selector, "--selector", SELECTORS)
     if not traits.varies and (config.rollouts == "arch" or config.rotate):
         raise UserError(
             f"--method {config.method} has no pool to vary. Use --method sc with --rollouts arch or --rotate."
@@ -69,4 +78,4 @@ def check_evaluation(config: EvalConfig) -> None:
         raise UserError(f"--prm_system_prompt {config.prm_system_prompt[:80]} is not a file.")
     if is_served(config) and config.quantize:
         raise UserError("--quantize does not reach a vLLM server. Serve a quantised checkpoint instead.")
-    check_run(config, config.n or 0)
+    _check_run(config, config.n or 0)

@@ -2,18 +2,22 @@
 
 import argparse
 import importlib.metadata
+import inspect
 import json
 import logging
 import os
+import re
 import sys
+import typing
 from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ttrl.commands.helptext import USAGE, help_text
 from ttrl.config import EvalConfig, RescoreConfig, TrainConfig
-from ttrl.data.settings import DataConfig
-from ttrl.errors import UserError, printable, terminal_handler
+from ttrl.data.types import DataConfig
+from ttrl.errors import NOISY_LOGGERS, UserError, printable, terminal_handler
 
 _SETTINGS = {
     "train": TrainConfig,
@@ -21,6 +25,27 @@ _SETTINGS = {
     "predict": EvalConfig,
     "rescore": RescoreConfig,
     "data": DataConfig,
+}
+USAGE = """usage: ttrl COMMAND [--help]
+
+  ttrl predict --data photos/ --question "What bird is this?" --choices birds.txt
+
+  predict   label questions or photos, into a spreadsheet
+  train     train a LoRA adapter on unlabelled questions
+  export    merge a run's adapter into its model
+  eval      evaluate a model or an adapter with test-time scaling
+  rescore   score a finished run against answers, or with another selector
+  sweep     run a grid of settings, and compare the runs
+  compare   set runs side by side
+  data      print the questions as they are read
+
+  --version"""
+_EXAMPLES = {
+    "train": 'ttrl train --data photos/ --question "What bird is this?" --choices birds.txt --output runs/birds',
+    "predict": 'ttrl predict --data photos/ --question "What bird is this?" --choices birds.txt',
+    "eval": "ttrl eval --data questions.jsonl --adapter runs/mine --method sc",
+    "rescore": "ttrl rescore runs/birds --answers answers.csv",
+    "data": "ttrl data --data questions.csv --limit 3",
 }
 
 
@@ -30,25 +55,12 @@ def _given(command: str, arguments: Sequence[str]) -> Any:
     return from_arguments(_SETTINGS[command], arguments)
 
 
-def _train(arguments: Sequence[str]) -> None:
-    given = _given("train", arguments)
-    from ttrl.commands.train import run_training
-
-    _exit_on_failure(run_training(given))
-
-
-def _exit_on_failure(summary: dict[str, Any]) -> None:
-    from ttrl.report.verdict import failure
-
-    if reason := failure(summary):
-        raise UserError(reason)
-
-
-def _evaluate(arguments: Sequence[str], command: Any = "eval") -> None:
+def _run(command: str, arguments: Sequence[str]) -> None:
     given = _given(command, arguments)
-    from ttrl.commands.evaluate import run_evaluation
 
-    _exit_on_failure(run_evaluation(given, command)[1])
+    from ttrl.commands.sweep import run_or_fail
+
+    run_or_fail(command, given)
 
 
 def _rescore(arguments: Sequence[str]) -> None:
@@ -84,7 +96,7 @@ def _compare(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument("--output", type=Path, help="write the table as Markdown, CSV and LaTeX, and figures, here")
     options = parser.parse_args(arguments)
-    from ttrl.commands.compare import run_comparison
+    from ttrl.commands.sweep import run_comparison
 
     run_comparison(options.runs, options.output, options.json)
 
@@ -101,11 +113,10 @@ def _sweep(arguments: Sequence[str]) -> None:
 
 
 def _data(arguments: Sequence[str]) -> None:
-    from ttrl.commands.ranges import check_ranges
     from ttrl.data.load import load_questions
     from ttrl.runs.records import question_row
 
-    data = load_questions(check_ranges(_given("data", arguments).over({})))
+    data = load_questions(DataConfig(**_given("data", arguments)))
     logging.getLogger("ttrl").info("%s", data.description)
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     for question in data.questions:
@@ -115,10 +126,10 @@ def _data(arguments: Sequence[str]) -> None:
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    "predict": lambda arguments: _evaluate(arguments, "predict"),
-    "train": _train,
+    "predict": partial(_run, "predict"),
+    "train": partial(_run, "train"),
     "export": _export,
-    "eval": _evaluate,
+    "eval": partial(_run, "eval"),
     "rescore": _rescore,
     "sweep": _sweep,
     "compare": _compare,
@@ -129,8 +140,8 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
 def _set_up_output() -> None:
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY"):
         os.environ.setdefault(name, "1")
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it, and it warns of optional kernels
-    logging.getLogger("transformers.trainer_utils").setLevel(logging.ERROR)  # a notice about token ids that we set
+    for name in NOISY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.ERROR)
     logger = logging.getLogger("ttrl")
     logger.handlers = [terminal_handler()]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
@@ -161,3 +172,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (UserError, OSError) as error:
         print(f"ttrl: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
+
+
+def help_text(command: str, kind: type) -> str:
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
+    defaults, hints = {one.name: one.default for one in fields(kind)}, typing.get_type_hints(kind)
+    for part in filter(is_dataclass, reversed(kind.__mro__)):
+        title, _, listing = inspect.cleandoc(part.__doc__ or "").partition("\n\nArgs:")
+        group = parser.add_argument_group(title.removesuffix("."))
+        for name, text in re.findall(r"^    (\w+): (.*(?:\n        .*)*)", listing, re.MULTILINE):
+            default = defaults[name]
+            if isinstance(default, int | float | str) and default != "":
+                text += f" Default: {str(default).lower() if isinstance(default, bool) else default}."
+            group.add_argument(f"--{name}", metavar=_placeholder(name, hints[name]), help=text.replace("%", "%%"))
+    closing = "Any of these can stand in a YAML file for --config FILE, which may repeat. Flags win."
+    return f"Example:\n  {_EXAMPLES[command]}\n\n{parser.format_help()}\n{closing}"
+
+
+def _placeholder(name: str, hint: object) -> str:
+    for option in (hint, *typing.get_args(hint)):
+        if typing.get_origin(option) is typing.Literal:
+            return "|".join(typing.get_args(option))
+        if option is bool:
+            return "[true|false]"
+    return name.upper()

@@ -15,10 +15,10 @@ from ttrl.config import RunConfig
 from ttrl.errors import UserError
 from ttrl.models.adapter_folder import chat_template_of
 from ttrl.models.adapters import load_adapter, rank_of, save_adapter, use_initial_adapter
-from ttrl.models.held import Held
+from ttrl.models.callers_model import CallersModel
+from ttrl.models.encoder import DiskCache, cache_folder
 from ttrl.models.load import LoadedModel, load_model, load_prompter, weight_bytes
 from ttrl.models.prompts import Prompter
-from ttrl.models.store import Store, cache_folder
 from ttrl.plugins import find_part
 from ttrl.processes import from_main, world
 from ttrl.rollouts.local import TransformersEngine
@@ -47,11 +47,11 @@ def is_served(config: RunConfig) -> bool:
 
 
 def prompter_of(
-    config: RunConfig, held: Held | None = None, processor: Any = None, adapter: Path | None = None
+    config: RunConfig, callers_model: CallersModel | None = None, processor: Any = None, adapter: Path | None = None
 ) -> Prompter:
     settings = {name: getattr(config, name) for name in ("max_pixels", "max_prompt_tokens", "thinking")}
     settings["template"] = chat_template_of(adapter) if adapter else None
-    return held.prompter(**settings) if held else load_prompter(config.model, processor, **settings)
+    return callers_model.prompter(**settings) if callers_model else load_prompter(config.model, processor, **settings)
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Engines:
     config: RunConfig
     prompter: Prompter
     folder: Path
-    held: Held | None = None
+    callers_model: CallersModel | None = None
 
     def weights(self) -> LoadedModel:
         config = self.config
-        store = Store(cache_folder(), int(config.cache_gb * 1e9)) if config.cache_gb else None
-        if self.held:
-            return self.stack.enter_context(self.held.borrowed(self.prompter, store))
+        store = DiskCache(cache_folder(), int(config.cache_gb * 1e9)) if config.cache_gb else None
+        if self.callers_model:
+            return self.stack.enter_context(self.callers_model.borrowed(self.prompter, store))
         return load_model(config.model, self.prompter, world().device, config.dtype, config.quantize, store)
 
     def for_inference(self, adapter: Path | None, beside: Prompter | None = None) -> Engine:

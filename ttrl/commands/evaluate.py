@@ -1,33 +1,28 @@
-"""`ttrl eval` and `ttrl predict`. They differ in their defaults: a benchmark's, or the best labels."""
+"""`ttrl eval` and `ttrl predict`."""
 
 import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from ttrl.commands.derive import consulted, fit_evaluation, size_evaluation
 from ttrl.commands.engines import Engines, is_served
-from ttrl.commands.finish import finish, mark_sampled
-from ttrl.commands.parsing import Given
-from ttrl.commands.session import InMemory, Session, open_session
-from ttrl.commands.sources import start_from
+from ttrl.commands.plan import Plan
+from ttrl.commands.run import Run, finish, open_run
 from ttrl.config import EvalConfig
 from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
 from ttrl.eval import selectors
-from ttrl.eval.methods import METHODS, Context, traits_of
+from ttrl.eval.methods import METHODS, Context, Traits
 from ttrl.eval.predict import Selection, predict
-from ttrl.eval.search import Options
+from ttrl.eval.search import MethodSettings
 from ttrl.models.load import load_prompter
 from ttrl.models.prompts import Prompter
-from ttrl.plugins import find_part
+from ttrl.plugins import find_part, traits_of
 from ttrl.predictions import Prediction
-from ttrl.report import imageclef
 from ttrl.report.sheet import predictions_of
 from ttrl.rewards import judges
-from ttrl.rewards.evidence import Consultation
 from ttrl.rollouts.checked import CheckedEngine, Ledger
 from ttrl.rollouts.types import Engine
 from ttrl.runs.records import read_records
@@ -36,51 +31,38 @@ logger = logging.getLogger(__name__)
 
 
 def run_evaluation(
-    given: Given[EvalConfig],
-    command: Literal["eval", "predict"] = "eval",
-    memory: InMemory | None = None,
-    needs_folder: bool = True,
+    plan: Plan[EvalConfig], has_folder: bool = True, group: str | None = None
 ) -> tuple[list[Prediction], dict[str, Any]]:
-    """The predictions of `predict`, and the summary if there is a folder."""
-    start, for_labels = start_from(given, command), command == "predict"
-    start = replace(start, config=size_evaluation(start.config, start.stated, for_labels))
-
-    def fit(config: EvalConfig, data: QuestionSet, _: Prompter) -> EvalConfig:
-        if config.imageclef:
-            imageclef.check_questions(data)
-        return fit_evaluation(config, start.stated, data, for_labels)
-
-    with open_session(start, command, memory or InMemory(), fit, needs_folder=needs_folder) as session:
-        if session.journal.progress.sampled:
-            return predictions_of(read_records(session.journal.path)) if for_labels else [], finish(session.journal)
+    """The predictions, and the summary if there is a folder."""
+    with open_run(plan, has_folder, group) as run:
+        if run.journal.progress.sampled:
+            return predictions_of(read_records(run.journal.path)), finish(run.journal)
         with contextlib.ExitStack() as stack:
-            predictions = _predict(session.engines(stack), session, for_labels)
-        if not needs_folder:
+            predictions = _predict(run.engines(stack), run, plan)
+        if not has_folder:
             return predictions, {}
-        mark_sampled(session.journal, session.data.questions)
-        return predictions, finish(session.journal)
+        run.mark_sampled()
+        return predictions, finish(run.journal)
 
 
-def _predict(engines: Engines, session: Session[EvalConfig], for_labels: bool) -> list[Prediction]:
-    config, questions = session.config, session.data.questions
-    method, selector = find_part(config.method, "--method", METHODS), _selector(config)
-    traits, consult = traits_of(method), consulted(config)
-    is_wide = bool(consult) or (for_labels and traits.ranks and selector is selectors.majority)
-    with session.journal.timing("load"):
-        needs_prm = traits.needs_prm or getattr(selector, "needs_prm", False)
+def _predict(engines: Engines, run: Run, plan: Plan[EvalConfig]) -> list[Prediction]:
+    config, questions = plan.config, plan.data.questions
+    traits = traits_of(method := find_part(config.method, "--method", METHODS), Traits)
+    with run.journal.timing("load"):
+        needs_prm = traits.needs_prm or getattr(_selector(config), "needs_prm", False)
         is_own_judge = config.prm == config.model and not (config.adapter or config.prm_url)
         judge = prm_prompter(config) if needs_prm and not is_own_judge else None
-        engine = engines.for_inference(session.adapter, judge)
-        prm = open_prm(engines, session.data, session.ledger, judge, engine) if needs_prm else None
-    policy = session.policy(engine, closed=is_wide and traits.ranks)
-    options = Options(
-        **{one.name: value for one in fields(Options) if (value := getattr(config, one.name)) is not None}
+        engine = engines.for_inference(plan.adapter, judge)
+        prm = open_prm(engines, plan.data, run.ledger, judge, engine) if needs_prm else None
+
+    policy = run.policy(engine)
+    own = {one.name: value for one in fields(MethodSettings) if (value := getattr(config, one.name)) is not None}
+    context = Context(MethodSettings(**own), policy, run.pool(policy, questions), prm)
+    selection = build_selection(config, run.ledger, lambda: policy.engine, prm)
+    run.journal.commit(greedy=traits.greedy)
+    return predict(
+        questions, method, context, selection, config.repair, plan.panel and plan.panel.on(policy), run.batches
     )
-    context = Context(options, policy, session.pool(policy, config.n or 1, questions), prm)
-    selection = build_selection(config, session.ledger, lambda: policy.engine, prm)
-    consultation = Consultation(consult, policy.wording, questions) if is_wide else None
-    session.journal.commit(greedy=traits.greedy)
-    return predict(questions, method, context, selection, config.repair, consultation, session.batches)
 
 
 def _selector(config: EvalConfig) -> Any:
@@ -123,7 +105,7 @@ def open_prm(
         kind = "vllm" if config.prm_url or is_served(config) else "transformers"
         settings = replace(config, model=config.prm, engine=kind, vllm_url=config.prm_url)
         beside = policy.prompter if policy else None
-        engine = replace(engines, config=settings, prompter=prompter, held=None).for_inference(None, beside)
+        engine = replace(engines, config=settings, prompter=prompter, callers_model=None).for_inference(None, beside)
     if not engine.prompter.family.sees_images and any(question.images for question in data.questions):
         logger.warning("The PRM %s reads only text, so it will judge the steps without the images.", config.prm)
     return judges.Prm(CheckedEngine(engine, ledger), system_prompt, config.prm_layout == "multi-turn")

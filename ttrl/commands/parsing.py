@@ -3,24 +3,25 @@
 import argparse
 import json
 import logging
+import math
+import os
 import re
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jsonargparse
 import yaml
 
-from ttrl.config import EvalConfig, TrainConfig
-from ttrl.data.cells import as_list
+from ttrl.config import RANGES, EvalConfig, TrainConfig
+from ttrl.data.formats.cells import as_list
 from ttrl.errors import UserError
 from ttrl.runs import migrate, trust
 from ttrl.runs.files import CONFIG, STATE
 
-Config = TypeVar("Config")
-Settings = dict[str, Any]
+Settings = dict[str, Any]  # those that the user stated, and nothing else
 
 _TEXT_SETTINGS = ("question", "choices", "paths")
 # Fields of GRPOConfig that mean the same as one of ours.
@@ -35,17 +36,6 @@ _GRPO_ALIASES = {
 _TRAINING_ONLY = {one.name for one in fields(TrainConfig)} - {one.name for one in fields(EvalConfig)}
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Given(Generic[Config]):
-    """What the user stated, and nothing else. Defaults and derived values exist only in a config."""
-
-    kind: type[Config]
-    values: Settings = field(default_factory=dict)
-
-    def over(self, base: Mapping[str, Any]) -> Config:
-        return self.kind(**merged(base, self.values))
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
@@ -90,30 +80,34 @@ def _layer(kind: type, parsed: jsonargparse.Namespace) -> Settings:
         if ours in ("epochs", "check_every") and value != int(value):
             raise UserError(f"--{ours} takes a whole number, not {value}.")
         values[ours] = int(value) if ours in ("epochs", "check_every") else value
+    for name, (lowest, highest) in RANGES.items():
+        if values.get(name) is not None and not lowest <= values[name] <= highest:
+            bounds = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+            raise UserError(f"--{name} must be {bounds}, not {values[name]}.")
     return values | ({"grpo": grpo} if grpo else {})
 
 
-def from_mapping(kind: type[Config], settings: Mapping[str, Any]) -> Given[Config]:
+def from_mapping(kind: type, settings: Mapping[str, Any]) -> Settings:
     plain = {name: _plain(value) for name, value in settings.items() if value != {}}
     if isinstance(plain.get("choices"), str):
         plain["choices"] = _split_choices([plain["choices"]])
     elif isinstance(choices := plain.get("choices"), Mapping):  # such as a model's id2label
         plain["choices"] = {str(label): str(name) for label, name in choices.items()}
-    return Given(kind, _layer(kind, _parser(kind, "grpo" in plain).parse_object(plain, defaults=False)))
+    return _layer(kind, _parser(kind, "grpo" in plain).parse_object(plain, defaults=False))
 
 
 def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
 
 
-def from_arguments(kind: type[Config], arguments: Sequence[str]) -> Given[Config]:
+def from_arguments(kind: type, arguments: Sequence[str]) -> Settings:
     """Each --config file, then the flags."""
     arguments, files = _tidy(kind, arguments)
     parser = _parser(kind, any(word.startswith("--grpo") for word in arguments))
-    return with_files(Given(kind, _layer(kind, parser.parse_args(arguments, defaults=False))), files)
+    return with_files(kind, _layer(kind, parser.parse_args(arguments, defaults=False)), files)
 
 
-def with_files(flags: Given[Config], files: Sequence[str]) -> Given[Config]:
+def with_files(kind: type, flags: Settings, files: Sequence[str]) -> Settings:
     settings: Settings = {}
     for path in map(find_config, files):
         stated = read_yaml(path)
@@ -121,17 +115,17 @@ def with_files(flags: Given[Config], files: Sequence[str]) -> Given[Config]:
         is_stored = path.name == CONFIG and path.with_name(STATE).exists()
         if is_stored and "ask" not in stated and not path.read_text(encoding="utf-8-sig").startswith("# ttrl "):
             stated = migrate.given_in_format_1(migrate.settings_from_format_1(stated))
-        if flags.kind is EvalConfig and (ignored := stated.keys() & _TRAINING_ONLY):
+        if kind is EvalConfig and (ignored := stated.keys() & _TRAINING_ONLY):
             logger.info("%s: left out, as they are for training: %s.", path, ", ".join(sorted(ignored)))
             stated = {name: value for name, value in stated.items() if name not in ignored}
         try:
-            layer = from_mapping(flags.kind, stated).values
+            layer = from_mapping(kind, stated)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
         if is_stored or _holds_secrets(layer):
-            trust.require_again(layer, flags.values, path)
+            trust.require_again(layer, flags, path)
         settings = merged(settings, layer)
-    return Given(flags.kind, merged(settings, flags.values))
+    return merged(settings, flags)
 
 
 def _holds_secrets(settings: Settings) -> bool:

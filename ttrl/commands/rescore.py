@@ -1,21 +1,18 @@
 """`ttrl rescore`: a finished run against answers given later, or with another selector, into a new folder."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ttrl.commands import evaluate
 from ttrl.commands.checks import check_evaluation
-from ttrl.commands.claim import claimed
 from ttrl.commands.engines import Engines, prompter_of
-from ttrl.commands.finish import finish
-from ttrl.commands.parsing import Given, from_mapping
-from ttrl.commands.ranges import check_ranges
-from ttrl.config import EvalConfig, RescoreConfig
+from ttrl.commands.parsing import Settings, from_mapping
+from ttrl.commands.run import finish, locked
+from ttrl.config import EvalConfig
 from ttrl.data.load import load_questions, read_digests
 from ttrl.data.types import Question
 from ttrl.errors import UserError
@@ -23,11 +20,11 @@ from ttrl.eval.selectors import SELECTORS, Judge
 from ttrl.journal import PREDICTIONS, ROLLOUTS
 from ttrl.models.adapter_folder import ASKING, find_adapter
 from ttrl.plugins import find_part
-from ttrl.report import card, imageclef
+from ttrl.report import card
 from ttrl.report.answer_file import read_answers
+from ttrl.report.sheet import check_for_imageclef
 from ttrl.rollouts.checked import UNITS, CheckedEngine, Ledger
-from ttrl.rollouts.policy import read_reply
-from ttrl.rollouts.repair import needing_repair
+from ttrl.rollouts.policy import needing_repair, read_reply
 from ttrl.rollouts.types import Rollout
 from ttrl.runs import files, tracking, trust
 from ttrl.runs.folder import RunFolder, new_folder, refuse_if_used
@@ -38,18 +35,16 @@ _NO_SELECTION = {"answers", "output", "wandb", "imageclef", "data", "engine", "v
 _REPAIRS = ["none", "all-unreadable", "every"]
 
 
-def rescore(path: Path, given: Given[RescoreConfig]) -> dict[str, Any]:
-    original, changes = read_records(path), {name: v for name, v in given.values.items() if v is not None}
+def rescore(path: Path, given: Settings) -> dict[str, Any]:
+    original, changes = read_records(path), {name: v for name, v in given.items() if v is not None}
     if original.command == "train" and changes.keys() - {"answers", "output", "wandb"}:
         raise UserError(f"{path} is a training run, which takes only --answers. To select anew, evaluate its adapter.")
     selects, file = bool(changes.keys() - _NO_SELECTION), changes.pop("answers", None)
     answers = read_answers(Path(file).expanduser(), original) if file else original.answers
     if changes.get("imageclef"):
-        imageclef.check_questions(original.data)
+        check_for_imageclef(original.data)
     output = changes.pop("output", None)
-    is_logged = original.settings["wandb"] != "off" and os.environ.get("WANDB_MODE") != "disabled"
-    mode = "online" if os.environ.get("WANDB_MODE") == "online" else "offline"
-    changes.setdefault("wandb", mode if is_logged else "off")
+    changes.setdefault("wandb", "off" if original.settings["wandb"] == "off" else tracking.default_mode())
     tracking.check_login(changes["wandb"])
     config = _selecting(original, changes) if selects else None
 
@@ -58,7 +53,7 @@ def rescore(path: Path, given: Given[RescoreConfig]) -> dict[str, Any]:
     identity = replace(stored, settings=settings, given=list(dict.fromkeys([*stored.given, *changes])))
     folder = Path(output).expanduser() if output else new_folder(f"{path.resolve()}-rescored")
     refuse_if_used(folder, resume=False, resumable=False)
-    with claimed(folder, identity, resume=False, resumable=False) as run:
+    with locked(folder, identity, resume=False, resumable=False) as run:
         run.write(files.QUESTIONS, files.json_lines(stored_question_rows(original.stored)))
         run.write(files.THUMBNAILS, files.json_lines(files.read_lines(path / files.THUMBNAILS)))
         run.write(files.ANSWERS, files.json_lines(answers.values()))
@@ -87,9 +82,8 @@ def _selecting(original: Records, changes: dict[str, Any]) -> EvalConfig:
     trust.require_again({name: original.settings[name] for name in used}, changes, original.path)
     plain = asdict(EvalConfig())
     unused = {name: plain[name] for name in trust.risky(settings) if name not in used and name not in changes}
-    config = check_ranges(from_mapping(EvalConfig, settings | unused).over({}))
+    config = EvalConfig(**from_mapping(EvalConfig, settings | unused))
     check_evaluation(config)
-    find_part(config.selector, "--selector", SELECTORS)
     if _REPAIRS.index(config.repair) > _REPAIRS.index(original.settings["repair"]):
         raise UserError(f"The run was made with --repair {original.settings['repair']}; more repair needs sampling.")
     return config
@@ -113,7 +107,7 @@ def _select_again(original: Records, config: EvalConfig, run: RunFolder) -> None
                 prm = evaluate.open_prm(Engines(stack, config, prompter, run.path), data, ledger, prompter)
             selection = evaluate.build_selection(config, ledger, engine, prm)
         scored = [question for question in data.questions if question.id in original.predictions]
-        with run.timing("select"), run.meter("Selecting", len(scored)) as advance:
+        with run.timing("select"), run.meter("Selecting", len(scored)) as bar:
             for questions in (scored[start : start + _BATCH] for start in range(0, len(scored), _BATCH)):
                 pools = [_read_again(original, config, question) for question in questions]
                 for question in questions:
@@ -121,7 +115,7 @@ def _select_again(original: Records, config: EvalConfig, run: RunFolder) -> None
                     ledger.by_question[question.id].update({unit: sampled[unit] for unit in UNITS})
                 for name, rows in selection.rows(questions, pools).items():
                     run.append(name, rows)
-                advance(len(questions))
+                bar.update(len(questions))
 
 
 def _read_again(original: Records, config: EvalConfig, question: Question) -> Sequence[Rollout]:
@@ -131,8 +125,7 @@ def _read_again(original: Records, config: EvalConfig, question: Question) -> Se
     for entry in stored:
         is_name = config.ask == "names" and entry.answer and not entry.repaired and not reader  # ranked, not written
         answer = entry.answer if is_name else read_reply(question, entry.text, entry.shift, entry.truncated, reader)
-        rollout = Rollout(**{one.name: getattr(entry, one.name) for one in fields(Rollout)})
-        pool.append(replace(rollout, answer=answer, repaired=False, score=None if was_judged else entry.score))
+        pool.append(replace(entry, answer=answer, repaired=False, score=None if was_judged else entry.score))
     for at in needing_repair(pool, config.repair):
         if stored[at].repaired:
             pool[at] = replace(pool[at], answer=stored[at].answer, repaired=True)

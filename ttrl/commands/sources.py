@@ -1,61 +1,55 @@
-"""Where a run's settings come from besides the user: the run that is resumed, or the adapter that is named."""
+"""What a run starts from: the settings given, the run that is resumed or the adapter that is named, and the data."""
 
-import contextlib
-import os
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from ttrl.commands.parsing import Given, from_mapping
-from ttrl.config import RunConfig
-from ttrl.data.classes import as_setting, read_classes
+from ttrl.commands.parsing import Settings, from_mapping, merged
+from ttrl.config import EvalConfig, TrainConfig
+from ttrl.data.formats.classes import as_setting, read_classes
 from ttrl.data.load import load_questions
 from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
 from ttrl.models.adapter_folder import ASKING, find_adapter, read_adapter_config, read_object
-from ttrl.runs import trust
+from ttrl.models.callers_model import CallersModel
+from ttrl.runs import tracking, trust
 from ttrl.runs.files import STATE
 from ttrl.runs.state import read_state
 
-Run = TypeVar("Run", bound=RunConfig)
-
-OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask")
-OF_THE_TASK = ("question", "choices")
+AnyConfig = TypeVar("AnyConfig", TrainConfig, EvalConfig)
+SCORED = "score_on:"  # before the ids of a second file, which may well repeat the first's
+_OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask")
 _LOCAL_PATHS = ("source", "image_root", "model", "adapter", "prm", "prm_system_prompt")
 
 
 @dataclass(frozen=True)
-class Start(Generic[Run]):
-    config: Run
-    stated: Collection[str]  # by the user, now or when the run began
-    task: dict[str, Any]  # the adapter's question and options, for data that has none
+class InMemory:
+    """What a Python caller handed over."""
+
+    data: Any = None
+    model: CallersModel | None = None
+    processor: Any = None
 
 
-def start_from(given: Given[Run], command: str) -> Start[Run]:
-    values = given.values
-    stated = Given(given.kind, {name: value for name, value in values.items() if value is not None})
-    if values.get("resume"):
-        if not values.get("output"):
+def starting_config(kind: type[AnyConfig], command: str, given: Settings) -> tuple[AnyConfig, set[str]]:
+    """With the names of the settings that the user stated, now or when the run began."""
+    stated = {name: value for name, value in given.items() if value is not None}
+    if given.get("resume"):
+        if not given.get("output"):
             raise UserError("--resume needs --output, the folder of the run.")
-        path = Path(values["output"]).expanduser()
+        path = Path(given["output"]).expanduser()
         if not (path / STATE).exists():
             raise UserError(f"There is no run to resume in {path}. To start one there, leave --resume out.")
         stored = read_state(path).identity
         if stored.command != command:
             raise UserError(f"Cannot resume {path}: it was a `ttrl {stored.command}` run.")
-        trust.require_again(stored.settings, values, path)
-        settings = from_mapping(given.kind, stored.settings).values
-        return Start(_anchored(stated.over(settings)), {*stored.given, *stated.values}, {})
-    brought = brought_by(find_adapter(values["adapter"])) if values.get("adapter") else {}
-    if values.get("adapter") and "data" not in values and brought.get("data") != "demo":
+        trust.require_again(stored.settings, given, path)
+        return _anchored(kind(**merged(from_mapping(kind, stored.settings), stated))), set(stored.given) | set(stated)
+    brought = brought_by(find_adapter(given["adapter"])) if given.get("adapter") else {}
+    if given.get("adapter") and "data" not in given and brought.get("data") != "demo":
         raise UserError("Say what to run the adapter on: --data, with a file or a folder; or --data demo, for shapes.")
-    config = stated.over(from_mapping(given.kind, {n: brought[n] for n in OF_THE_MODEL if brought.get(n)}).values)
-    task = {name: brought[name] for name in OF_THE_TASK if brought.get(name) and name not in stated.values}
-    if "choices" in task:  # as they were asked then
-        names, labels = task["choices"], brought.get("labels") or task["choices"]
-        task["choices"] = as_setting(names if isinstance(names, dict) else dict(zip(labels, names, strict=False)))
-    return Start(_anchored(config), set(stated.values), from_mapping(given.kind, task).values)
+    base = from_mapping(kind, {name: brought[name] for name in _OF_THE_MODEL if brought.get(name)})
+    return _anchored(kind(**base | stated)), set(stated)
 
 
 def brought_by(adapter: Path) -> dict[str, Any]:
@@ -67,26 +61,47 @@ def brought_by(adapter: Path) -> dict[str, Any]:
     return {"model": read_adapter_config(adapter).get("base_model_name_or_path")}
 
 
-def _anchored(config: Run) -> Run:
+def _anchored(config: AnyConfig) -> AnyConfig:
     """So that the saved settings work from any directory."""
     changes: dict[str, Any] = {"choices": as_setting(read_classes(config.choices))} if config.choices else {}
     for name in (*_LOCAL_PATHS, "data", "score_on"):
         if (value := getattr(config, name, None)) and (path := Path(value).expanduser()).exists():
             changes[name] = str(path.resolve() if name in _LOCAL_PATHS else path.absolute())
-    mode = {"online": "online", "disabled": "off"}.get(os.environ.get("WANDB_MODE", ""), "offline")
-    return replace(config, wandb=config.wandb or mode, **changes)  # type: ignore[arg-type]
+    return replace(config, wandb=config.wandb or tracking.default_mode(), **changes)
 
 
-def load_data(config: Run, task: dict[str, Any], held: Any, tolerant: bool) -> tuple[Run, QuestionSet]:
+def load_data(config: AnyConfig, held: Any, tolerant: bool) -> tuple[AnyConfig, QuestionSet]:
     """With the adapter's question and options, if the data has no questions of its own."""
-    if not task or config.data == "demo":
-        return config, load_questions(config, held, tolerant)
+    task = _task_of(config) if config.adapter and not config.resume and config.data != "demo" else {}
     try:
-        return replace(config, **task), load_questions(replace(config, **task), held, tolerant)
-    except UserError:
-        with contextlib.suppress(UserError) if Path(config.data).is_dir() else contextlib.nullcontext():
+        config, data = replace(config, **task), load_questions(replace(config, **task), held, tolerant)
+    except UserError as error:
+        if not task:
+            raise
+        try:
             data = load_questions(config, held, tolerant)
-            if "choices" in task and all(q.text == task.get("question") and not q.choices for q in data.questions):
-                return load_data(replace(config, choices=task["choices"]), {}, held, tolerant)
-            return config, data
-        raise
+        except UserError as plain:
+            raise (error if Path(config.data).is_dir() else plain) from None
+        if "choices" in task and all(q.text == task.get("question") and not q.choices for q in data.questions):
+            data = load_questions(config := replace(config, choices=task["choices"]), held, tolerant)
+    return config, _with_scored_set(config, data) if isinstance(config, TrainConfig) and config.score_on else data
+
+
+def _task_of(config: AnyConfig) -> Settings:
+    brought = brought_by(find_adapter(config.adapter or ""))
+    task = {name: brought[name] for name in ("question", "choices") if brought.get(name) and not getattr(config, name)}
+    if isinstance(names := (task := from_mapping(EvalConfig, task)).get("choices"), list):  # as they were asked then
+        task["choices"] = as_setting(dict(zip(brought.get("labels") or names, names, strict=False)))
+    return task
+
+
+def _with_scored_set(config: TrainConfig, data: QuestionSet) -> QuestionSet:
+    more = load_questions(replace(config, data=config.score_on or "", limit=None, subset=None), tolerant=config.resume)
+    by_id: dict[str, Any] = {
+        name: {**getattr(data, name), **{SCORED + key: value for key, value in getattr(more, name).items()}}
+        for name in ("key", "strata", "unreadable")
+    }
+    questions = [*data.questions, *(replace(question, id=SCORED + question.id) for question in more.questions)]
+    return replace(
+        data, questions=questions, description=f"{data.description} To score on: {more.description}", **by_id
+    )

@@ -1,36 +1,41 @@
-"""`ttrl sweep`: a grid of runs, and then their comparison."""
+"""`ttrl sweep`, a grid of runs; and `ttrl compare`, with which it ends."""
 
 import gc
+import json
 import logging
 import math
-import os
 import re
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from ttrl.commands.compare import run_comparison
 from ttrl.commands.evaluate import run_evaluation
-from ttrl.commands.parsing import Given, Settings, find_config, from_arguments, from_mapping, merged, read_yaml
+from ttrl.commands.parsing import Settings, find_config, from_arguments, from_mapping, merged, read_yaml
+from ttrl.commands.plan import Plan, plan_evaluation, plan_training
+from ttrl.commands.run import identity_of, is_sampled
+from ttrl.commands.sources import InMemory
 from ttrl.commands.train import run_training
 from ttrl.config import EvalConfig, TrainConfig
 from ttrl.errors import UserError
+from ttrl.models.adapter_folder import read_object
 from ttrl.processes import from_main
+from ttrl.report.compare import compare
+from ttrl.report.publish import publish
+from ttrl.report.tables import print_comparison
 from ttrl.report.verdict import failure
 from ttrl.runs import trust
-from ttrl.runs.files import STATE
-from ttrl.runs.state import read_state
+from ttrl.runs.files import STATE, SUMMARY
+from ttrl.runs.records import read_records
+from ttrl.runs.state import read_state, refuse_changes
 from ttrl.seeds import derive_seed
 
 MAX_RUNS = 10_000
 _KINDS = {"train": TrainConfig, "eval": EvalConfig, "predict": EvalConfig}
-
 logger = logging.getLogger(__name__)
 
 
-def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Given[Any]]]:
+def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Settings]]:
     """The command, and each run's settings by the name of its folder. A flag replaces the axis of its name."""
     sweep = read_yaml(path)
     command, base, grid = sweep.get("command"), sweep.get("base") or {}, sweep.get("grid") or {}
@@ -38,11 +43,11 @@ def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Gi
         raise UserError(f"{path} must hold `command` ({', '.join(_KINDS)}), `grid`, and at most `base` besides.")
     if not isinstance(base, dict) or not isinstance(grid, dict):
         raise UserError(f"{path}: `base` and `grid` must hold `name: value` lines.")
-    common = from_arguments(_KINDS[command], flags).values
+    common = from_arguments(_KINDS[command], flags)
     axes = [_axis(path, name, values) for name, values in grid.items() if name not in common]
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise UserError(f"{path} has {count:,} runs, over the limit of {MAX_RUNS:,}.")
-    runs: dict[str, Given[Any]] = {}
+    runs: dict[str, Settings] = {}
     for cell in product(*axes):
         settings = base
         for _, changes in cell:
@@ -51,7 +56,7 @@ def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Gi
         if name in runs or {"output", "resume"} & settings.keys():
             raise UserError(f"{path} repeats the run {name}, or sets output or resume.")
         try:
-            runs[name] = Given(_KINDS[command], merged(from_mapping(_KINDS[command], settings).values, common))
+            runs[name] = merged(from_mapping(_KINDS[command], settings), common)
         except UserError as error:
             raise UserError(f"{path}, in the run {name}: {error}") from None
     return command, runs
@@ -81,27 +86,62 @@ def run_sweep(file: str, output: Path, flags: Sequence[str] = ()) -> dict[str, s
     """Returns the reason for each run that failed or was refused."""
     command, runs = read_sweep(find_config(file), flags)
     failures = {}
-    with mock.patch.dict(os.environ, WANDB_RUN_GROUP=os.environ.get("WANDB_RUN_GROUP") or output.resolve().name):
-        for number, (name, given) in enumerate(runs.items(), start=1):
-            logger.info("\nRun %d of %d: %s", number, len(runs), name)
-            try:
-                _run(command, given, output / name)
-            except Exception as error:  # the other runs are still worth having
-                failures[name] = str(error).splitlines()[0] if isinstance(error, UserError) else repr(error)
-                logger.warning("It did not finish: %s", failures[name])
-            gc.collect()
+    for number, (name, given) in enumerate(runs.items(), start=1):
+        logger.info("\nRun %d of %d: %s", number, len(runs), name)
+        try:
+            is_begun = from_main((output / name / STATE).exists)
+            if is_begun and (dropped := set(read_state(output / name).identity.given) - given.keys()):
+                raise UserError(
+                    f"{output / name} was made with {', '.join(sorted(dropped))}, which the sweep no longer sets."
+                )
+            run_or_fail(command, given | {"output": str(output / name), "resume": is_begun}, output.resolve().name)
+        except Exception as error:  # the other runs are still worth having
+            failures[name] = str(error).splitlines()[0] if isinstance(error, UserError) else repr(error)
+            logger.warning("It did not finish: %s", failures[name])
+        gc.collect()
     finished = [output / name for name in runs if name not in failures]
     from_main(lambda: run_comparison(finished, output, failures=failures))
     return failures
 
 
-def _run(command: Any, given: Given[Any], folder: Path) -> None:
-    is_begun = from_main((folder / STATE).exists)
-    if is_begun:
-        stored, wanted = read_state(folder).identity, trust.without_secrets(given.values)
-        if dropped := set(stored.given) - wanted.keys():
-            raise UserError(f"{folder} was made with {', '.join(sorted(dropped))}, which the sweep no longer sets.")
-    given = Given(given.kind, given.values | {"output": str(folder), "resume": is_begun})
-    summary = run_training(given) if command == "train" else run_evaluation(given, command)[1]
+def run_or_fail(command: Any, given: Settings, sweep: str | None = None) -> None:
+    """A `sweep` leaves a finished run alone, if it was made from what the sweep has now."""
+    if command == "train":
+        training, recipe = plan_training(given, InMemory())
+        summary = sweep and _finished(training) or run_training(training, recipe, sweep)
+    else:
+        plan = plan_evaluation(command, given, InMemory())
+        summary = sweep and _finished(plan) or run_evaluation(plan, group=sweep)[1]
     if reason := failure(summary):
         raise UserError(reason)
+
+
+def _finished(plan: Plan[Any]) -> dict[str, Any] | None:
+    folder = Path(plan.config.output)
+    if not from_main((folder / SUMMARY).exists):
+        return None
+    refuse_changes(folder, (state := read_state(folder)).identity, identity_of(plan))
+    return read_object(folder / SUMMARY) if is_sampled(plan, state.notes) else None
+
+
+def run_comparison(
+    paths: Sequence[Path], output: Path | None, as_json: bool = False, failures: dict[str, str] | None = None
+) -> None:
+    """`failures`, from a sweep, holds the reason for each run that did not finish."""
+    found = [inner for path in paths for inner in _runs_in(path)]
+    if len(found) < 2 and failures is None:
+        raise UserError("Name at least two runs.")
+    result = compare(
+        [read_records(path) for path in found], failures or {}, must_share=failures is None and found == list(paths)
+    )
+    if output:
+        publish(result, output)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        print_comparison(result, output)
+
+
+def _runs_in(path: Path) -> list[Path]:
+    inner = [] if (path / STATE).exists() else sorted(file.parent for file in path.glob(f"*/{SUMMARY}"))
+    return inner or [path]

@@ -1,1 +1,1 @@
-"""Questions from files, folders, benchmarks and the demo. Gold answers travel apart, in an answer key."""
+"""Questions and their images. Gold answers travel apart, in an answer key."""

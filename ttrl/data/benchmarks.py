@@ -8,9 +8,9 @@ from typing import Any
 
 from ttrl.answers import LETTERS
 from ttrl.answers.choices import label_index
-from ttrl.data.cells import as_list, as_text
-from ttrl.data.listings import split_options
-from ttrl.data.settings import AnswerFormat
+from ttrl.data.formats.cells import as_list, as_text
+from ttrl.data.formats.options import split_options
+from ttrl.data.types import AnswerFormat
 
 Cells = dict[str, Any]
 

@@ -7,10 +7,10 @@ from functools import partial
 
 from PIL import Image, ImageDraw
 
-from ttrl.data.cells import Row
+from ttrl.data.formats.cells import TableRow
 from ttrl.data.images import Picture
 
-DEFAULT_SIZE = 128
+DEMO_SIZE = 128
 _COLOURS = {
     "red": "#d62728",
     "green": "#2ca02c",
@@ -30,11 +30,11 @@ _QUESTIONS = {
 Spot = tuple[int, int, int]  # x, y, radius
 
 
-def demo_rows(count: int) -> list[Row]:
+def demo_rows(count: int) -> list[TableRow]:
     return [_row(number) for number in range(count)]
 
 
-def _row(number: int) -> Row:
+def _row(number: int) -> TableRow:
     rng = random.Random(number)
     task = ("count", "shape", "count", "colour")[number % 4]  # counting is what the default model finds hard
     options = {"count": [str(count) for count in range(1, 7)], "colour": list(_COLOURS), "shape": list(_SHAPES)}
@@ -49,7 +49,7 @@ def _row(number: int) -> Row:
     name = f"demo-{number:04d}"
     image = Picture(name, partial(_draw, truth["shape"], truth["colour"], spots))
     cells = {"id": name, "image": image, "question": _QUESTIONS[task], "choices": choices}
-    return Row(name, cells | {"answer": "ABCD"[choices.index(answer)], "task": task})
+    return TableRow(name, cells | {"answer": "ABCD"[choices.index(answer)], "task": task})
 
 
 def _draw(form: str, colour: str, spots: Sequence[Spot]) -> bytes:

@@ -16,7 +16,7 @@ from ttrl.data.pixels import MAX_ASPECT_RATIO, as_shown
 from ttrl.errors import UserError
 
 MAX_IMAGE_PIXELS = 120_000_000
-SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
     *(".heic", ".heif", ".hif", ".jp2", ".j2k", ".jpf", ".jpx", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".pcx", ".qoi"),
 )

@@ -2,33 +2,30 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ttrl.data import demo
 from ttrl.data.benchmarks import BENCHMARKS, Benchmark, find_benchmark
-from ttrl.data.cells import Row, Table, Unsettled
-from ttrl.data.chats import flatten_chats
-from ttrl.data.classes import read_classes
-from ttrl.data.description import describe
+from ttrl.data.demo import DEMO_SIZE, demo_rows
+from ttrl.data.formats.arrow import held_table
+from ttrl.data.formats.cells import DataTable, TableRow, Unsettled, some_of
+from ttrl.data.formats.chats import flatten_chats
+from ttrl.data.formats.classes import read_classes
+from ttrl.data.formats.rows import Item, RowReader
+from ttrl.data.formats.sources import benchmark_table, read_source, rows_of_split
 from ttrl.data.images import Picture, UnreadableImage
-from ttrl.data.memory import held_table
-from ttrl.data.rows import Item, RowReader
 from ttrl.data.scoring import RULES
-from ttrl.data.settings import IN_MEMORY, DataConfig
-from ttrl.data.sources import benchmark_table, read_source, rows_of_split
 from ttrl.data.split import stratified_subset
-from ttrl.data.types import QuestionSet
+from ttrl.data.types import IN_MEMORY, DataConfig, QuestionSet
 from ttrl.errors import UserError
 from ttrl.seeds import derive_seed
 
 _SETTLING_ROWS = 1000  # under --limit, at least these settle the file's format
 _MAX_NAMED_IMAGES = 100
-
 logger = logging.getLogger(__name__)
 
 
@@ -68,11 +65,11 @@ def load_questions(config: DataConfig, held: Any = None, tolerant: bool = False)
         name,
         benchmark.needs_reasoning if benchmark else is_ttrl_file,
         unreadable,
-        describe(items, origins, "" if is_ours else reader.answer_format, table.split or config.split),
+        _describe(items, origins, "" if is_ours else reader.answer_format, table.split or config.split),
     )
 
 
-def _table(config: DataConfig, benchmark: Benchmark | None, held: Any) -> Table:
+def _table(config: DataConfig, benchmark: Benchmark | None, held: Any) -> DataTable:
     if config.source and not benchmark:
         raise UserError("--source says where a benchmark lies, so --data must name one.")
     if config.data_config and (held is not None or config.data == "demo"):
@@ -84,11 +81,13 @@ def _table(config: DataConfig, benchmark: Benchmark | None, held: Any) -> Table:
     if benchmark:
         return benchmark_table(benchmark, config)
     if config.data == "demo":
-        return Table(demo.demo_rows(config.limit or demo.DEFAULT_SIZE))
+        return DataTable(demo_rows(config.limit or DEMO_SIZE))
     return read_source(config.data, config)
 
 
-def _read(table: Table, config: DataConfig, benchmark: Benchmark | None, is_ours: bool) -> tuple[list[Row], RowReader]:
+def _read(
+    table: DataTable, config: DataConfig, benchmark: Benchmark | None, is_ours: bool
+) -> tuple[list[TableRow], RowReader]:
     """Under --limit, a long file is read to its end only if its first rows leave something open."""
     settings = config
     if benchmark or table.classes is not None:
@@ -170,3 +169,33 @@ def _check_images(items: Sequence[Item], tolerant: bool) -> dict[str, str]:
         total = [f"In all, {len(lines):,} images cannot be used."] if lines[1:] else []
         raise UserError("\n".join(shown + total))
     return unreadable
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}" if number else f"no {noun}s"
+
+
+def _describe(
+    items: Sequence[Item], origins: Mapping[str, Sequence[str]], answer_format: str, split: str | None
+) -> str:
+    """Such as `60 questions (from question), 60 images (from photo), 4 options each (from a, b, c, d), no answers`."""
+
+    def part(text: str, role: str, remark: str = "") -> str:
+        origin = f"from {some_of(origins[role])}" if origins.get(role) and not text.startswith("no ") else ""
+        remarks = ", ".join(filter(None, (origin, remark)))
+        return f"{text} ({remarks})" if remarks else text
+
+    sizes = [len(item.question.choices) for item in items if item.question.choices]
+    options = "no options"
+    if sizes:
+        size = f"{min(sizes):,}" + (f" to {max(sizes):,}" if min(sizes) < max(sizes) else "")
+        options = f"{size} options " + ("each" if len(sizes) == len(items) else f"for {len(sizes):,} of them")
+    images = {image.name for item in items for image in item.question.images}
+    answers = sum(item.gold is not None for item in items)
+    parts = [
+        part(_counted(len(items), "question") + (f" of the {split} split" if split else ""), "question"),
+        part(_counted(len(images), "image"), "image"),
+        part(options, "choices"),
+        part(_counted(answers, "answer"), "answer", f"as {answer_format}" if answers and answer_format else ""),
+    ]
+    return ", ".join(parts)

@@ -6,8 +6,8 @@ from fractions import Fraction
 from functools import partial
 
 from ttrl.answers import same_answer
-from ttrl.answers.numbers import parse_number
 from ttrl.answers.open_ended import normalise_text
+from ttrl.answers.values import parse_number
 from ttrl.data.types import Gold
 
 

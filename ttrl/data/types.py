@@ -1,7 +1,10 @@
+"""Questions, the answer key that travels apart from them, and the settings that select them."""
+
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice, product
+from typing import Literal
 
 from ttrl.answers import LETTERS, Kind
 from ttrl.data.images import Picture
@@ -16,11 +19,12 @@ _CITES_POSITION = re.compile(
 _JOINS = r"(?i:[\s,;&/()]|\b(?:both|and|n?or|n?either|only|but|not|all|of|same|as|is|are|correct|true|options?)\b)"
 _CITES_LABEL = re.compile(rf"{_JOINS}*([A-Z])(?:{_JOINS}*\W?$|{_JOINS}+[A-Z]\b)")
 _QUESTION_CITES_LABEL = re.compile(r"\b(?:[Oo]ption|[Cc]hoice)s? \(?[A-Z]\b")
-
 MAX_OPTIONS = 1000
 MAX_NAME_CHARACTERS = 500
 # What stands for each option in answers and records: A to Z, then AA, AB... A prompt can list only the first 26.
 LABELS = tuple(islice(("".join(label) for size in count(1) for label in product(LETTERS, repeat=size)), MAX_OPTIONS))
+AnswerFormat = Literal["auto", "letter", "text", "index0", "index1"]
+IN_MEMORY = "<in memory>"  # stands in the settings for what a Python caller handed over
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,3 +84,38 @@ class QuestionSet:
     needs_reasoning: bool = False  # maths sets, where a direct answer would be a guess
     unreadable: Mapping[str, str] = field(default_factory=dict)  # why, for each question whose image cannot be used
     description: str = ""  # what was understood, in a line
+
+
+@dataclass
+class DataConfig:
+    """Which questions to use.
+
+    Args:
+        data: A file, a folder, a benchmark's name, a Hub id, or `demo`.
+        limit: How many questions to use in all.
+        subset: Take this many at random, stratified where the benchmark has strata.
+        subset_seed: The seed of that subset.
+        source: For a benchmark: another Hub id, or a local copy.
+        data_config: The Hub data set's config.
+        split: A data set's split, a sub-folder or a sheet. Default for a data set: test, else validation, else train.
+        columns: Your column for each of id, image, question, choices and answer; `none` for no column.
+        image_root: The folder in which the images now lie.
+        question: The question, for a folder of images or a table that has none.
+        choices: The options that go with --question, such as cat,dog; or a class file.
+        kind: Read open answers as a number or as text. Default: by the question's wording.
+        answer_format: How the answer column names an option. index0 counts from 0, index1 from 1.
+    """
+
+    data: str = "demo"
+    limit: int | None = None
+    subset: int | None = None
+    subset_seed: int = 42
+    source: str | None = None
+    data_config: str | None = None
+    split: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    image_root: str | None = None
+    question: str | None = None
+    choices: list[str] | dict[str, str] | None = None
+    kind: Kind | None = None
+    answer_format: AnswerFormat = "auto"

@@ -1,20 +1,18 @@
 """Methods: each makes a pool of rollouts for every question."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
-from typing import Any
 
 from ttrl.data.types import Question
-from ttrl.eval.search import Options, Tree, search
+from ttrl.eval.search import MethodSettings, Tree, search
 from ttrl.models.prompts import Chat
+from ttrl.plugins import declares
 from ttrl.rewards.judges import Scorer
-from ttrl.rewards.vote import vote
+from ttrl.rewards.vote import majority_vote
 from ttrl.rollouts.policy import Policy, unrotate
-from ttrl.rollouts.pools import Pool
-from ttrl.rollouts.types import GREEDY, Request, Rollout, Variant
+from ttrl.rollouts.types import GREEDY, Pool, Request, Rollout, Variant
 from ttrl.rollouts.wording import ANSWER_CUE
 from ttrl.statistics import vote_is_settled
 
@@ -28,7 +26,7 @@ _LATER_ROUNDS = 2
 
 @dataclass(frozen=True)
 class Context:
-    config: Options
+    config: MethodSettings
     sampler: Policy
     pool: Pool
     scorer: Scorer | None = None
@@ -50,18 +48,7 @@ class Traits:
     open_ended: bool = False  # it decides by itself how many rollouts come out
 
 
-def method(**traits: Any) -> Callable[[Method], Method]:
-    """Declares the `Traits` of a method."""
-
-    def declare(function: Method) -> Method:
-        function.traits = Traits(**traits)  # type: ignore[attr-defined]
-        return function
-
-    return declare
-
-
-def traits_of(function: Method) -> Traits:
-    return getattr(function, "traits", Traits())
+method = declares(Traits)
 
 
 @method(greedy=True, varies=False, ranks=True, reasoning=False)
@@ -106,7 +93,7 @@ def self_consistency(context: Context, questions: Sequence[Question]) -> list[li
 
 
 def _is_settled(pool: Sequence[Rollout]) -> bool:
-    counts = sorted(Counter(filter(None, vote(pool).answers)).values(), reverse=True)
+    counts = [round(share * len(pool)) for share in majority_vote(pool).values]
     return vote_is_settled(*[*counts, 0, 0][:2])
 
 

@@ -1,21 +1,21 @@
 """Questions and a method in; predictions out."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ttrl.batches import Batches, Rows
 from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.eval.methods import Context, Method
 from ttrl.eval.selectors import Selector
-from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Journal, Row
+from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Batches, Row, Rows
 from ttrl.predictions import Prediction, decision, prediction_of
 from ttrl.processes import from_main
-from ttrl.rewards.consult import conclude
-from ttrl.rewards.evidence import Consultation, Evidence, Witness
-from ttrl.rewards.vote import support
+from ttrl.rewards.combine import POOL
+from ttrl.rewards.vote import Vote, support
+from ttrl.rewards.voters import Panel, hold_vote
 from ttrl.rollouts.checked import Ledger
-from ttrl.rollouts.repair import Repair, repair
+from ttrl.rollouts.policy import Repair, repair
 from ttrl.rollouts.types import Rollout
 
 
@@ -30,7 +30,7 @@ class Selection:
         answers, judged = self.selector(questions, [pool[: self.k] for pool in pools])
         rows: Rows = {ROLLOUTS: [], PREDICTIONS: []}
         for question, answer, head, pool, spent in zip(questions, answers, judged, pools, sampling, strict=True):
-            rows[ROLLOUTS] += [rollout.entry().to_row() for rollout in (*head, *pool[len(head) :])]
+            rows[ROLLOUTS] += [rollout.to_row() for rollout in (*head, *pool[len(head) :])]
             total = {unit: spent[unit] + judging for unit, judging in self.ledger.settle(question.id).items()}
             chosen = decision(answer, support(head))
             rows[PREDICTIONS].append({"question_id": question.id, **chosen, "sampling": spent, **total})
@@ -43,48 +43,38 @@ def predict(
     context: Context,
     selection: Selection,
     repairing: Repair,
-    consultation: Consultation | None,
+    panel: Panel | None,
     batches: Batches,
 ) -> list[Prediction]:
-    """With a `consultation` the wide vote decides each choice question, once all of them have been seen."""
+    """With a `panel` its vote decides each choice question, once all of them have been seen."""
     policy, journal = context.sampler, batches.journal
-    witness = Witness(policy, consultation) if consultation else None
 
     def work(share: Sequence[Question]) -> Rows:
-        pools = list(method(context, share))
-        if len(pools) != len(share) or not all(isinstance(pool, list | tuple) for pool in pools):
-            raise UserError(f"The method must give a list of rollouts for each of {len(share)} questions.")
-        pools = repair(policy, share, pools, repairing)
-        if not witness:
-            return selection.rows(share, pools)
-        found = witness.add_to(share, [pool[: selection.k] for pool in pools])
-        rows = selection.rows(share, pools)
-        rows[EVIDENCE] = [
-            {"question_id": row["question_id"], "prediction": row} | one.to_row()
-            for row, one in zip(rows.pop(PREDICTIONS), found, strict=True)
-        ]
-        return rows
+        @functools.cache
+        def pools() -> list[list[Rollout]]:
+            made = list(method(context, share))
+            if len(made) != len(share) or not all(isinstance(pool, list | tuple) for pool in made):
+                raise UserError(f"The method must give a list of rollouts for each of {len(share)} questions.")
+            return repair(policy, share, made, repairing)
+
+        if not panel:
+            return selection.rows(share, pools())
+        evidence = panel.poll("eval", share, lambda: [pool[: selection.k] for pool in pools()])
+        rows = selection.rows(share, pools())
+        pairs = zip(evidence, rows.pop(PREDICTIONS), strict=True)
+        return rows | {EVIDENCE: [row | {"prediction": own} for row, own in pairs]}
 
     with journal.timing("rollouts"):
-        batches.run("Scoring", "scored", questions, work)
-        if witness:
-            from_main(lambda: journal.rewrite(PREDICTIONS, _widen(journal, questions)))
+        (votes,) = hold_vote(questions, work, batches, "scored", ["eval"])
+        if panel:
+            own = {row["question_id"]: row["prediction"] for row in journal.read(EVIDENCE)}
+            journal.rewrite(PREDICTIONS, (row | _decided_by(votes.get(name)) for name, row in own.items()))
     rows = from_main(lambda: {row["question_id"]: row for row in journal.read(PREDICTIONS)})
-    return [
-        prediction_of(question, rows.get(question.id), journal.progress.lost.get(question.id, ""))
-        for question in questions
-    ]
+    return [prediction_of(q, rows.get(q.id), journal.progress.lost.get(q.id, "")) for q in questions]
 
 
-def _widen(journal: Journal, questions: Sequence[Question]) -> list[Row]:
-    stored = {row["prediction"]["question_id"]: row for row in journal.read(EVIDENCE)}
-    rows, found = [row["prediction"] for row in stored.values()], {n: Evidence.from_row(r) for n, r in stored.items()}
-    stages = {
-        "alone": conclude(questions, {name: Evidence(one.own) for name, one in found.items()}),
-        "without_neighbours": conclude(questions, {name: replace(one, look=None) for name, one in found.items()}),
-    }
-    votes = conclude(questions, found)
-    for row in rows:
-        if shares := votes.get(name := row["question_id"]):
-            row |= decision(next(iter(shares)), shares) | {s: next(iter(of[name])) for s, of in stages.items()}
-    return rows
+def _decided_by(vote: Vote | None) -> Row:
+    if not vote or vote.without_neighbours is None:
+        return {}
+    stages = {"alone": vote.best(vote.voters[POOL]), "without_neighbours": vote.best(vote.without_neighbours)}
+    return decision(vote.winner, vote.shares) | stages

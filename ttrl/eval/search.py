@@ -13,7 +13,7 @@ STEP_BREAK = "\n\n"
 
 
 @dataclass(frozen=True)
-class Options:
+class MethodSettings:
     """The settings that methods have for themselves."""
 
     early_stop: bool = False
@@ -56,7 +56,7 @@ class Tree:
     finished: list[Beam] = field(default_factory=list)
 
 
-def search(engine: Engine, scorer: Scorer, trees: Sequence[Tree], config: Options) -> None:
+def search(engine: Engine, scorer: Scorer, trees: Sequence[Tree], config: MethodSettings) -> None:
     """Grow every tree, a round at a time in one batch. Each ends with its finished beams, best first."""
     for depth in range(config.beam_depth):
         is_last = depth == config.beam_depth - 1

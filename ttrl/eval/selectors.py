@@ -9,8 +9,8 @@ from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.rewards import judges
 from ttrl.rewards.judges import Chain, Scorer, split_steps
-from ttrl.rewards.vote import vote
-from ttrl.rollouts.policy import as_shown
+from ttrl.rewards.vote import majority_vote
+from ttrl.rollouts.policy import shown_letter
 from ttrl.rollouts.types import Rollout
 
 Pools = Sequence[Sequence[Rollout]]
@@ -19,13 +19,13 @@ Selector = Callable[[Sequence[Question], Pools], tuple[list[str | None], Pools]]
 
 
 def majority(question: Question, rollouts: Sequence[Rollout]) -> str | None:
-    return vote(rollouts).winner
+    return majority_vote(rollouts).winner
 
 
 def confidence(question: Question, rollouts: Sequence[Rollout]) -> str | None:
     """Each vote weighs the geometric mean of its tokens' probabilities."""
     best = max((rollout.logprob for rollout in rollouts), default=0.0)
-    return vote(rollouts, [math.exp(rollout.logprob - best) for rollout in rollouts]).winner
+    return majority_vote([replace(r, weight=math.exp(r.logprob - best)) for r in rollouts]).winner
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class BestScored:
     skip_agreement: float
 
     def __call__(self, questions: Sequence[Question], pools: Pools) -> tuple[list[str | None], Pools]:
-        votes, judged = [vote(pool) for pool in pools], [list(pool) for pool in pools]
+        votes, judged = [majority_vote(pool) for pool in pools], [list(pool) for pool in pools]
         contenders = [
             [at for at, r in enumerate(pool) if r.answer] if result.agreement < self.skip_agreement - 1e-9 else []
             for pool, result in zip(pools, votes, strict=True)
@@ -89,7 +89,6 @@ class BestScored:
 def _chain(question: Question, rollout: Rollout) -> Chain:
     text = rollout.text
     if rollout.repaired and rollout.answer:  # the scorer should judge the answer that would be taken
-        text += (
-            f"\n\nAnswer: {as_shown(question, rollout.answer, rollout.shift) if question.choices else rollout.answer}"
-        )
+        answer = shown_letter(question, rollout.answer, rollout.shift) if question.choices else rollout.answer
+        text += f"\n\nAnswer: {answer}"
     return Chain(question.rotated(rollout.shift), split_steps(text))

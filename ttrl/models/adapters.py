@@ -16,15 +16,20 @@ import torch
 
 from ttrl.errors import CannotWork, UserError
 from ttrl.models.adapter_folder import read_adapter_config
+from ttrl.models.kernels import use_fast_lora
 from ttrl.models.load import LoadedModel
-from ttrl.models.lora import use_lean_lora
 
 logger = logging.getLogger(__name__)
 
 
 def lora_config(model: LoadedModel, rank: int, alpha: int, dropout: float) -> peft.LoraConfig:
     """For every projection inside the decoder layers."""
-    projections = {name for layer in model.decoder.layers for name, part in layer.named_modules() if _is_linear(part)}
+    projections = {
+        name
+        for layer in model.decoder.layers
+        for name, part in layer.named_modules()
+        if isinstance(part, torch.nn.Linear)
+    }
     # Anchored at the decoder: the vision tower has projections of the same names.
     pattern = rf"{re.escape(model.prompter.family.decoder)}\.layers\.\d+\.({'|'.join(sorted(projections))})"
     return peft.LoraConfig(
@@ -37,11 +42,7 @@ def add_adapter(model: LoadedModel, rank: int, alpha: int, dropout: float, seed:
     config = lora_config(model, rank, alpha, dropout)
     torch.manual_seed(seed)
     model.module = peft.get_peft_model(model.module, config).eval()
-    use_lean_lora(model.module)
-
-
-def _is_linear(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.Linear)
+    use_fast_lora(model.module)
 
 
 def rank_of(adapter: Path) -> int:
@@ -93,7 +94,7 @@ def load_adapter(model: LoadedModel, adapter: Path, trainable: bool = False) -> 
 
 
 def ready_adapter(model: LoadedModel, trainable: bool) -> None:
-    use_lean_lora(model.module)
+    use_fast_lora(model.module)
     decoder = model.decoder.model.get_submodule(model.prompter.family.decoder)
     head = model.decoder.model.get_output_embeddings()
     if trainable and hasattr(head, "lora_A"):

@@ -2,25 +2,34 @@
 
 import contextlib
 import functools
+import os
+import re
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import platformdirs
+import safetensors
+import safetensors.torch
 import torch
 import transformers
 import xxhash
+from cachetools import LRUCache
 from torch import Tensor
 
 from ttrl.data.images import Picture
-from ttrl.lru import Lru
 from ttrl.models import digests
-from ttrl.models.attention import steady_attention
+from ttrl.models.kernels import steady_attention
 from ttrl.models.prompts import Prompter
-from ttrl.models.store import Store
 
 CACHE_BYTES = 1 << 30
 _CACHE_IMAGES = 80  # however large they are: a batch of 64 is asked several times over
 _LAYOUT = 2  # raise it when a picture is decoded, or an entry laid out, in another way
+_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}(?:\.[0-9a-f]{8})?")
+_CHECK_BYTES = 8
+_AFTER_EVICTION = 0.8  # of the limit, so that the folder is not listed at every write
 
 
 @dataclass(frozen=True)
@@ -36,18 +45,22 @@ class Encoding:
 
 
 class ImageEncoder:
-    def __init__(self, model: Any, prompter: Prompter, store: Store | None = None) -> None:
+    def __init__(self, model: Any, prompter: Prompter, store: "DiskCache | None" = None) -> None:
         self._model, self._prompter, self._store = model, prompter, store
         self.timing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.forget()
 
     def forget(self) -> None:
         """Call when the weights have changed: an adapter may reach into the vision tower."""
-        self.cache: Lru[Encoding] = Lru(CACHE_BYTES, lambda encoding: encoding.nbytes, _CACHE_IMAGES)
+        self.cache: LRUCache[str, Encoding] = LRUCache(
+            CACHE_BYTES, lambda one: min(one.nbytes, CACHE_BYTES / _CACHE_IMAGES)
+        )
         self.__dict__.pop("_identity", None)
 
     def __call__(self, picture: Picture) -> Encoding:
-        return self.cache.get(picture.digest, lambda: self._fetch(picture))
+        if picture.digest not in self.cache:
+            self.cache[picture.digest] = self._fetch(picture)
+        return self.cache[picture.digest]
 
     def _fetch(self, picture: Picture) -> Encoding:
         with self.timing():
@@ -56,7 +69,7 @@ class ImageEncoder:
                 tensors = self._encode(picture)
                 if self._store:
                     self._store.write(key, tensors)
-        self._prompter.expansions.put(picture.digest, bytes(tensors["expansion"].numpy()).decode())
+        self._prompter.expansions[picture.digest] = bytes(tensors["expansion"].numpy()).decode()
         features, *deepstack = tensors["levels"].to(self._model.device)
         return Encoding(features, tuple(deepstack), tensors.get("grid"), tensors["look"])
 
@@ -76,13 +89,13 @@ class ImageEncoder:
         return digest.hexdigest()
 
     @torch.no_grad()
-    @steady_attention()
     def _encode(self, picture: Picture) -> dict[str, Tensor]:
         # One image a call: its features then never depend on what shared its batch, so a resumed run sees the same.
         expansion, pixels = self._prompter.processed(picture)
         inputs = {name: value.to(self._model.device) for name, value in pixels.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
-        output = self._model.model.get_image_features(**inputs, return_dict=True)
+        with steady_attention():
+            output = self._model.model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return {
             "levels": torch.stack([_rows(level) for level in levels]),
@@ -93,3 +106,55 @@ class ImageEncoder:
 
 def _rows(features: Any) -> Tensor:
     return torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TTRL_CACHE") or platformdirs.user_cache_dir("ttrl")) / "encodings"
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(content, xxhash.xxh3_64_intdigest(key.encode()))
+
+
+class DiskCache:
+    """Shared by runs and processes; a lost entry only costs time. A key is the encoder's digest and the picture's."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self._limit = folder, limit
+        self._room = 0  # bytes that may be written before the folder is measured again
+
+    def read(self, key: str) -> dict[str, Tensor] | None:
+        try:
+            stored = (self._folder / key).read_bytes()
+        except OSError:
+            return None
+        if stored[:_CHECK_BYTES] != _checksum(key, content := stored[_CHECK_BYTES:]):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key)
+        return safetensors.torch.load(content)
+
+    def write(self, key: str, tensors: dict[str, Tensor]) -> None:
+        content = safetensors.torch.save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
+        with contextlib.suppress(OSError):  # a full or read-only cache must not stop a run
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            partial = self._folder / f"{key}.{secrets.token_hex(4)}"
+            partial.write_bytes(_checksum(key, content) + content)
+            partial.replace(self._folder / key)
+            self._room -= len(content)
+            if self._room < 0:
+                self._evict()
+
+    def _evict(self) -> None:
+        files = []
+        for path in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
+                if _OURS.fullmatch(path.name) and path.is_file():
+                    status = path.stat()
+                    files.append((status.st_mtime_ns, status.st_size, path))
+        total = sum(size for _, size, _ in files)
+        for _, size, path in sorted(files) if total > self._limit else ():
+            if total > _AFTER_EVICTION * self._limit:
+                path.unlink(missing_ok=True)
+                total -= size
+        self._room = min(self._limit - total, self._limit // 10)  # other processes write as well

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,19 @@ from typing import Any
 import torch
 import transformers
 
-from ttrl.errors import UserError
-from ttrl.models.attention import steady_attention
-from ttrl.models.check import check_against_stock
+from ttrl.errors import NotFinite, UserError
+from ttrl.models.decode import DecodeBatch
 from ttrl.models.decoder import Decoder
-from ttrl.models.encoder import ImageEncoder
-from ttrl.models.families import family_of
-from ttrl.models.prompts import Prompter
-from ttrl.models.store import Store
+from ttrl.models.encoder import DiskCache, ImageEncoder
+from ttrl.models.families import family_of, unknown_layout
+from ttrl.models.kernels import CPU_HAS_BF16, attention_for, steady_attention
+from ttrl.models.kv_cache import KVCache
+from ttrl.models.paths import STANDARD
+from ttrl.models.prefill import Prefill
+from ttrl.models.prompts import Chat, Prompter, plain_picture
+
+_NEXT_TOKEN = 70
+_LEAST_TOLERANCE = 0.02
 
 
 @dataclass
@@ -61,17 +67,13 @@ def resolve_dtype(name: str, device: torch.device) -> str:
         return name
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    return "bfloat16" if CPU_HAS_BF16 else "float32"
 
 
 def auto_class(prompter: Prompter) -> Any:
     return (
         transformers.AutoModelForImageTextToText if prompter.family.sees_images else transformers.AutoModelForCausalLM
     )
-
-
-def attention_for(config: Any) -> str:
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else "sdpa"
 
 
 def weight_bytes(prompter: Prompter, dtype: str) -> int:
@@ -86,12 +88,10 @@ def load_model(
     device: torch.device,
     dtype: str = "auto",
     quantize: str | None = None,
-    store: Store | None = None,
+    store: DiskCache | None = None,
 ) -> LoadedModel:
     precision = getattr(torch, resolve_dtype(dtype, device))
     options: dict[str, Any] = {"dtype": precision, "device_map": {"": device}}
-    if attention_for(prompter.config) == "eager":
-        options["attn_implementation"] = "eager"
     if quantize:
         options["quantization_config"] = _four_bit(precision)
     with loading(name):
@@ -104,19 +104,43 @@ def base_of(module: Any) -> Any:
     return module.get_base_model() if hasattr(module, "get_base_model") else module
 
 
-def wrap_model(module: Any, prompter: Prompter, store: Store | None = None) -> LoadedModel:
+def wrap_model(module: Any, prompter: Prompter, store: DiskCache | None = None) -> LoadedModel:
     module.eval().requires_grad_(False)
     for part in module.modules():
         if hasattr(part, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack 4-bit weights at their first eval-mode call, into a form with no backward.
             part.support_avx512bf16_for_cpu = False
     base = base_of(module)
+    base.set_attn_implementation(attention_for(base.config, base.device, base.dtype))
     decoder = Decoder(base, prompter.family, ImageEncoder(base, prompter, store))
-    with steady_attention():
-        check_against_stock(decoder, prompter)
+    with torch.no_grad(), steady_attention():
+        _check_against_stock(decoder, prompter)
     ends = base.generation_config.eos_token_id
     end_ids = {*(ends if isinstance(ends, list) else [ends]), prompter.tokenizer.eos_token_id} - {None}
     return LoadedModel(module, prompter, decoder, sorted(end_ids))
+
+
+def _check_against_stock(decoder: Decoder, prompter: Prompter) -> None:
+    """Refuses a model whose own forward differs from the engine's, on a prompt with an image and a decode step."""
+    model, side = decoder.model, min(112, math.isqrt(prompter.max_pixels))
+    chat = Chat(("What is this?",), (plain_picture("olive", side, side // 2 + 1),) * prompter.family.sees_images)
+    inputs = prompter.stock_inputs(chat, _NEXT_TOKEN).to(decoder.device, dtype=decoder.dtype)
+    expected = model(**inputs, use_cache=False).logits[0, -2:].float()
+    if not expected.isfinite().all():
+        raise NotFinite("The model gives logits that are not finite. Its weights may be damaged; or try --dtype.")
+    try:
+        prompts = [prompter.prompt(chat)]
+        state = Prefill(decoder, use_cache=True).run({STANDARD: prompts})[STANDARD]
+        if any(isinstance(cache, KVCache) and not cache.length for _, cache in state.caches):
+            raise AttributeError("a layer keeps no keys of its own")
+        first = (batch := DecodeBatch(decoder, [(state, prompts)], STANDARD, 1)).logits
+        batch.feed(torch.tensor([_NEXT_TOKEN], device=decoder.device))
+    except (AttributeError, TypeError, IndexError) as failure:
+        raise unknown_layout(model.config, str(failure)) from failure
+    # A masked and an unmasked call may take different kernels, whose rounding adds up over the layers.
+    rounding = max(_LEAST_TOLERANCE, 3 * torch.finfo(decoder.dtype).eps * math.sqrt(len(decoder.layers)))
+    if not ((torch.cat([first, batch.logits]) - expected).norm(dim=1) / expected.norm(dim=1)).max() < rounding:
+        raise unknown_layout(model.config, "calling its layers in order does not give its logits")
 
 
 def _four_bit(precision: torch.dtype) -> Any:

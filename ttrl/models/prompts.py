@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from cachetools import LRUCache, cachedmethod
 from PIL import Image
 
 from ttrl.data.images import Picture
 from ttrl.errors import UserError
-from ttrl.lru import Lru
 from ttrl.models.families import family_of
 
 _PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
@@ -90,9 +90,9 @@ class Prompter:
         by_text = {index for index, token in added.items() if token.special and _PLACEHOLDER.search(token.content)}
         self.placeholder_ids: list[int] = sorted(named | by_text)
 
-        self._processed: Lru[tuple[str, dict[str, Any]]] = Lru(16)
-        self.expansions: Lru[str] = Lru(1024)  # by digest, the text that stands for a picture
-        self._prompts: Lru[Prompt] = Lru(256)
+        self._processed: LRUCache[str, tuple[str, dict[str, Any]]] = LRUCache(16)
+        self.expansions: LRUCache[str, str] = LRUCache(1024)  # by digest, the text that stands for a picture
+        self._prompts: LRUCache[tuple[Chat, str], Prompt] = LRUCache(256)
         opening = self._render(Chat(("?",)))
         self.opens_think_block = opening.rstrip().endswith("<think>")
         self._gap = "" if opening[-1].isspace() else " "  # SmolVLM's template ends in "Assistant:"
@@ -137,10 +137,8 @@ class Prompter:
         """The prompt as the model reads it, with one placeholder for each image."""
         return self._render(chat) + (self._gap + self.prefill(chat) if chat.prefill else "")
 
+    @cachedmethod(lambda self: self._prompts)
     def prompt(self, chat: Chat, group: str = "") -> Prompt:
-        return self._prompts.get((chat, group), lambda: self._tokenize(chat, group))
-
-    def _tokenize(self, chat: Chat, group: str) -> Prompt:
         text = self.text(chat)
         if chat.images:
             first, *rest = text.split(self.processor.image_token)
@@ -179,12 +177,14 @@ class Prompter:
     def first_token(self, chat: Chat, word: str) -> int:
         return self.continuation(chat, word)[-1]
 
+    @cachedmethod(lambda self: self.expansions, key=lambda _, picture: picture.digest)
     def _expansion(self, picture: Picture) -> str:
-        return self.expansions.get(picture.digest, lambda: self.processed(picture)[0])
+        return self.processed(picture)[0]
 
+    @cachedmethod(lambda self: self._processed, key=lambda _, picture: picture.digest)
     def processed(self, picture: Picture) -> tuple[str, dict[str, Any]]:
         """The text that stands for the picture, and the vision tower's inputs."""
-        return self._processed.get(picture.digest, lambda: self._process(picture.load(self.max_pixels)))
+        return self._process(picture.load(self.max_pixels))
 
     def _process(self, image: Image.Image) -> tuple[str, dict[str, Any]]:
         inputs = self.processor(

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ttrl.answers import same_answer
-from ttrl.data.cells import as_text, loosely
-from ttrl.data.names import STATED_ANSWERS, among, role_of
-from ttrl.data.tables import read_file
+from ttrl.data.formats.cells import STATED_ANSWERS, among, as_text, loosely, role_of
+from ttrl.data.formats.tables import read_file
 from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.journal import Row
@@ -29,7 +28,7 @@ def read_answers(path: Path, records: Records) -> dict[str, Row]:
     is_whole = any("drawn" in row.cells for row in rows)
     said: dict[str, Row] = {}
     for row in rows:
-        cells = {name: sheet.from_text(as_text(value)) for name, value in row.cells.items()}
+        cells = {name: sheet.from_cell(as_text(value)) for name, value in row.cells.items()}
         try:
             question = finder.question(cells)
             is_sheet = bool(cells.keys() & {"confidence", "runner_up"}) or path.stem.lower().startswith("predictions")

@@ -5,8 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from ttrl.answers import same_answer
-from ttrl.runs.records import Records
-from ttrl.runs.thumbnails import MAX_THUMBNAILS, drawn_order
+from ttrl.runs.records import MAX_THUMBNAILS, Records, drawn_order
 from ttrl.statistics import clopper_pearson, sampled_gain
 
 # How a question came to be checked: the report drew it, the person picked it, or the file does not say.

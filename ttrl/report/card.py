@@ -15,8 +15,7 @@ from ttrl.data.types import Question
 from ttrl.models.adapter_folder import ASKING, read_object
 from ttrl.models.prompts import Prompter
 from ttrl.report.verdict import without_file_names
-from ttrl.rollouts.options import menu
-from ttrl.rollouts.wording import Wording
+from ttrl.rollouts.wording import Wording, option_prompt
 from ttrl.runs.files import ADAPTER, write_atomically, write_unless_edited
 from ttrl.runs.records import Records
 
@@ -35,18 +34,18 @@ def save_processor(prompter: Prompter, folder: Path) -> None:
     processor.save_pretrained(folder)
 
 
-def ship(records: Records, summary: Mapping[str, Any], prompter: Prompter | None) -> None:
-    """Without a `prompter`, only the figures are new."""
+def ship(records: Records, summary: Mapping[str, Any], asked: tuple[Prompter, Wording] | None) -> None:
+    """Without the way that it was `asked`, only the figures are new."""
     folder = records.path / ADAPTER
-    asking = _asking(records, prompter) if prompter else read_object(folder / ASKING)
+    asking = _asking(records, *asked) if asked else read_object(folder / ASKING)
     asking |= {"verdict": without_file_names(summary["verdict"]), "quantize": records.settings["quantize"]}
-    if prompter:
-        save_processor(prompter, folder)
+    if asked:
+        save_processor(asked[0], folder)
     write_atomically(folder / ASKING, json.dumps(asking, indent=1) + "\n")
     write_unless_edited(records.path, f"{ADAPTER}/{CARD}", model_card(asking))
 
 
-def _asking(records: Records, prompter: Prompter) -> dict[str, Any]:
+def _asking(records: Records, prompter: Prompter, wording: Wording) -> dict[str, Any]:
     settings, questions = records.settings, records.data.questions
     asking: dict[str, Any] = {name: settings[name] for name in _KEPT} | {"max_pixels": prompter.max_pixels}
     example = questions[0]
@@ -58,17 +57,10 @@ def _asking(records: Records, prompter: Prompter) -> dict[str, Any]:
         choices = example.choices and (tuple(asking.get("choices") or _STAND_IN.choices))
         example = Question("", _STAND_IN.text, example.images, choices, example.kind, tuple(asking.get("labels", ())))
     asking |= {"data": "demo"} if settings["data"] == "demo" else {}
-    return asking | {"usage": _usage(prompter, settings, example, records.progress.ranked)}
+    return asking | {"usage": _usage(prompter, wording, example)}
 
 
-def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question, is_closed: bool) -> dict[str, Any]:
-    wording = Wording(
-        bool(settings["reasoning"]),
-        settings["max_new_tokens"],
-        not settings["thinking"],
-        settings["ask"] == "names",
-        is_closed,
-    )
+def _usage(prompter: Prompter, wording: Wording, question: Question) -> dict[str, Any]:
     question = Question("", question.text, question.images[:1], question.choices, question.kind, question.labels)
     chat = wording.chat(question)
     text, start = prompter.text(chat), prompter.tokenizer.bos_token
@@ -79,10 +71,7 @@ def _usage(prompter: Prompter, settings: Mapping[str, Any], question: Question, 
         usage["image_options"] = {"size": {name: images.size[name] for name in ("shortest_edge", "longest_edge")}}
     if not wording.ranks(question):
         return usage | {"max_new_tokens": wording.token_limit(question), "banned": prompter.placeholder_ids}
-    shown = menu(prompter, wording, question)
-    replies = [
-        [list(ids) for ids in shown.replies[at : at + shown.ways]] for at in range(0, len(shown.replies), shown.ways)
-    ]
+    replies = [list(map(list, ways)) for ways in option_prompt(prompter, wording, question).by_option()]
     return usage | {"options": dict(zip(question.labels or question.choices, replies, strict=True))}
 
 

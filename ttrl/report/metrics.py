@@ -9,10 +9,10 @@ from typing import Any
 from ttrl.data.benchmarks import BENCHMARKS
 from ttrl.data.scoring import is_correct, is_within
 from ttrl.data.types import QuestionSet
-from ttrl.rewards.vote import vote
+from ttrl.rewards.vote import majority_vote
 from ttrl.rollouts.checked import UNITS
 from ttrl.rollouts.types import Rollout
-from ttrl.runs.records import Pools, Records
+from ttrl.runs.records import PoolsById, Records
 from ttrl.statistics import diversity, guessing_at_k, pass_at_k, wilson
 
 Answers = Mapping[str, str | None]
@@ -76,15 +76,15 @@ def strata(data: QuestionSet, correct: Mapping[str, bool]) -> dict[str, Any]:
     return tables
 
 
-def without_repair(pools: Pools) -> Pools:
+def without_repair(pools: PoolsById) -> PoolsById:
     return {name: [replace(r, answer=None) if r.repaired else r for r in pool] for name, pool in pools.items()}
 
 
-def winners(pools: Pools, k: int | None = None) -> dict[str, str | None]:
-    return {name: vote(pool[:k]).winner for name, pool in pools.items()}
+def winners(pools: PoolsById, k: int | None = None) -> dict[str, str | None]:
+    return {name: majority_vote(pool[:k]).winner for name, pool in pools.items()}
 
 
-def coverage(data: QuestionSet, pools: Pools, largest: int) -> list[dict[str, float]]:
+def coverage(data: QuestionSet, pools: PoolsById, largest: int) -> list[dict[str, float]]:
     """pass@k, never without the vote and the guessing line beside it."""
     options = {question.id: len(question.choices) for question in data.questions}
     labelled = {name: pool for name, pool in pools.items() if name in data.key}
@@ -102,10 +102,10 @@ def coverage(data: QuestionSet, pools: Pools, largest: int) -> list[dict[str, fl
     ]
 
 
-def tiers(pools: Pools, correct: Mapping[str, bool]) -> list[dict[str, Any]]:
+def tiers(pools: PoolsById, correct: Mapping[str, bool]) -> list[dict[str, Any]]:
     members = defaultdict(list)
     for name, pool in pools.items():
-        agreement = vote(pool).agreement
+        agreement = majority_vote(pool).agreement
         members[next(tier for tier, floor in _TIERS if agreement >= floor - 1e-9)].append(name)
     return [
         {"tier": tier, "questions": len(names), **accuracy(correct[name] for name in names if name in correct)}
@@ -114,13 +114,15 @@ def tiers(pools: Pools, correct: Mapping[str, bool]) -> list[dict[str, Any]]:
     ]
 
 
-def paths(data: QuestionSet, pools: Pools) -> list[dict[str, Any]]:
+def paths(data: QuestionSet, pools: PoolsById) -> list[dict[str, Any]]:
     """For each layer path: its accuracy, and how often it sides with the pool's vote."""
     replies = defaultdict(list)
     for pool in pools.values():
-        result = vote(pool)
-        for rollout, answer in zip(pool, result.answers, strict=True):
-            replies[rollout.path].append((rollout, answer is not None and answer == result.winner))
+        result = majority_vote(pool)
+        for rollout in pool:
+            replies[rollout.path].append(
+                (rollout, bool(rollout.answer) and result.candidate(rollout.answer) == result.winner)
+            )
     table = []
     for path, rows in replies.items():
         right = [is_correct(r.answer, data.key[r.question_id]) for r, _ in rows if r.question_id in data.key]
@@ -147,7 +149,7 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
     single = records.progress.greedy
     plain = "greedy" if single else "majority"
 
-    def headline(pools: Pools) -> tuple[dict[str, dict[str, bool]], list[dict[str, float]]]:
+    def headline(pools: PoolsById) -> tuple[dict[str, dict[str, bool]], list[dict[str, float]]]:
         return {plain: marks(data, winners(pools, settings["k"]))}, coverage(data, pools, largest_k(records))
 
     def figures(scored: Mapping[str, Mapping[str, bool]], curve: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -179,7 +181,7 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
         summary["without_repair"] = figures(*headline(without_repair(pools)))
     if not single:
         texts = [[r.text for r in pool] for pool in list(pools.values())[:_DIVERSITY_QUESTIONS] if len(pool) > 1]
-        summary["metrics"]["agreement"] = fmean(vote(pool).agreement for pool in pools.values())
+        summary["metrics"]["agreement"] = fmean(majority_vote(pool).agreement for pool in pools.values())
         summary["metrics"] |= {"diversity": fmean(map(diversity, texts))} if texts else {}
         summary |= {"tiers": tiers(pools, correct), "paths": paths(data, without_repair(pools))}
     if settings["early_stop"]:

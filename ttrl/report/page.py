@@ -10,12 +10,11 @@ import yaml
 
 from ttrl.data.scoring import is_correct
 from ttrl.data.types import Question
-from ttrl.journal import Shares
 from ttrl.predictions import name_of
 from ttrl.report import charts, tables
 from ttrl.report.answers import check_queue, same
-from ttrl.rewards.vote import vote
-from ttrl.rollouts.types import Entry
+from ttrl.rewards.vote import Shares, majority_vote
+from ttrl.rollouts.types import Rollout
 from ttrl.runs.records import Records
 
 _TEXT_BUDGET = 20_000_000  # characters of replies on one page; rollouts.jsonl has the rest
@@ -78,14 +77,14 @@ class _Card:
         ranked = sorted(shares, key=lambda answer: (answer != leader, -shares[answer]))
         return [(name_of(self._question, answer), round(shares[answer], 3)) for answer in ranked[:5]]
 
-    def _pool(self, title: str, entries: Sequence[Entry]) -> dict[str, Any]:
-        result = vote(entries)
+    def _pool(self, title: str, entries: Sequence[Rollout]) -> dict[str, Any]:
+        result = majority_vote(entries)
         replies = [
             self._reply(entry) for entry in entries if entry.tokens or not entry.answer or entry.phase != "train"
         ]
         return {"title": title, "vote": self._tally(result.shares, result.winner), "replies": replies}
 
-    def _reply(self, entry: Entry) -> list[Any]:
+    def _reply(self, entry: Rollout) -> list[Any]:
         notes = [
             entry.path != "standard" and f"layers {entry.path}",
             entry.shift and f"list began with {self._question.choices[entry.shift]}",
@@ -106,7 +105,7 @@ class _Card:
         if records.command == "train":
             answers = {"Untrained": pools["before"][0].answer, "Adapter": pools["after"][0].answer}
             titles = {"before": "Untrained model", "after": "Adapter", "vote": "Untrained model's pool"}
-            untrained = row.get("untrained") or vote(pools.get("vote", [])).shares
+            untrained = row.get("untrained") or majority_vote(pools.get("vote", [])).shares
             votes = {"Vote before": self._tally(untrained), "Vote after": votes["Vote"]}
         else:
             first = next(iter(pools.get("eval", ())), None)

@@ -8,7 +8,8 @@ from typing import Any
 
 from ttrl.report import tables
 from ttrl.report.sheet import write_csv
-from ttrl.report.tables import Summary, Table
+from ttrl.report.tables import Table
+from ttrl.report.verdict import Summary
 from ttrl.runs.files import write_unless_edited
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -88,7 +89,7 @@ def _draw_gains(arms: Sequence[Summary]) -> Any:
         axes.plot(100 * arm["gain"], at, "o", color="C0")
     axes.axvline(0, color="0.6", linestyle=":")
     axes.set_yticks(range(len(arms)), [_plain(arm["arm"]) for arm in arms])
-    axes.set(xlabel="Held-out gain in points: mean, 95% interval and seeds", ylim=(len(arms) - 0.5, -0.5))
+    axes.set(xlabel="CallersModel-out gain in points: mean, 95% interval and seeds", ylim=(len(arms) - 0.5, -0.5))
     return figure
 
 

@@ -1,17 +1,21 @@
-"""predictions.csv."""
+"""A run's labels as files: predictions.csv, and the submission for ImageCLEF's Visual MCQ task."""
 
 import csv
 import io
+import json
 import re
+import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ttrl.data.types import QuestionSet
+from ttrl.errors import UserError
 from ttrl.predictions import Prediction, name_of, prediction_of
 from ttrl.runs.records import Records
 
 COLUMNS = ("id", "image", "answer", "confidence", "runner_up")
 CHECKED, CORRECTED, NOT_TOLD = "checked", "corrected", "drawn, not answered"
-_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
+_FORMULA = re.compile(r"'*\s*[\t\r=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(?:\.\d+)?")
 
 
@@ -32,18 +36,18 @@ def predictions_of(records: Records) -> list[Prediction]:
     return made
 
 
-def as_text(cell: str) -> str:
+def as_cell(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
-def from_text(cell: str) -> str:
+def from_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def write_csv(rows: Iterable[Sequence[str]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(map(as_text, row) for row in rows)
+    csv.writer(text).writerows(map(as_cell, row) for row in rows)
     return text.getvalue().encode("utf-8-sig", "backslashreplace")  # Excel takes a file without the mark for ANSI
 
 
@@ -58,3 +62,24 @@ def as_csv(records: Records) -> bytes:
     header = [*COLUMNS, "name", "note", "drawn"]
     kept = [at for at, name in enumerate(header) if name in COLUMNS or any(row[at] for row in rows)]
     return write_csv([row[at] for at in kept] for row in (header, *rows))
+
+
+def check_for_imageclef(data: QuestionSet) -> None:
+    for question in data.questions:
+        if not 0 < len(question.choices) <= 5:
+            raise UserError(f"--imageclef takes answers from A to E, and question {question.id} has no such options.")
+
+
+def submission(records: Records) -> bytes:
+    rows = []
+    for name, prediction in records.predictions.items():
+        if not (letter := prediction["answer"]):
+            raise UserError(f"ImageCLEF needs a letter for question {name}, which has none. Leave --repair on.")
+        language = records.data.strata[name].get("language", "")
+        # Accounts of the checker disagree on the answer's field, so each of the three is written.
+        letters = dict.fromkeys(("answer_key", "predicted_answer", "prediction"), letter)
+        rows.append({"question_id": name, **letters, "language": language})
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("predictions.json", json.dumps(rows, indent=1))
+    return buffer.getvalue()

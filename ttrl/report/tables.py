@@ -1,13 +1,17 @@
 """A summary as tables of text, for the screen and the page alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import rich.box
+import rich.console
+import rich.table
+
+from ttrl.errors import printable
 from ttrl.report.metrics import SMALL_CELL
-
-Summary = Mapping[str, Any]
+from ttrl.report.verdict import Summary
+from ttrl.runs import files
 
 _LABELS = {
     "greedy": "Greedy accuracy",
@@ -35,7 +39,6 @@ GLOSSARY = {
     "Variety of wording": "1 - Self-BLEU: how little of each reply's wording recurs in the others.",
     "Fixed, broken": "Wrong before and right after, or the reverse. In an evaluation, before is the first reply.",
 }
-
 _PARTS_OF_PHASES = {"guard": "guard, within train", "images": "images, within screen, vote and train"}
 
 
@@ -275,3 +278,48 @@ def _side_by_side(result: Summary) -> list[Table]:
             f"McNemar's exact test, with Bonferroni's correction for {len(pairs)} comparison(s).",
         ),
     ]
+
+
+def _say(text: str) -> None:
+    print(printable(text).encode(errors="backslashreplace").decode())
+
+
+def _print_table(table: Table) -> None:
+    console = rich.console.Console(markup=False, emoji=False, highlight=False)
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, name in enumerate(table.header):
+        grid.add_column(
+            name or (table.title if not number else ""), justify="right" if number else "left", overflow="fold"
+        )
+    for row in table.rows:
+        grid.add_row(*map(printable, row))
+    if (
+        len(table.header) > 2
+        and console.measure(grid, options=console.options.update_width(10**6)).maximum > console.width
+    ):
+        # Squeezed columns would break names and intervals apart.
+        for name, *cells in table.rows:
+            named = zip(table.header[1:], cells, strict=True)
+            _say("\n".join([f"\n{name}", *(f"  {column}: {cell}" for column, cell in named if cell)]))
+    else:
+        _say(f"\n{table.title}" if table.header[0] else "")
+        console.print(grid)
+    if table.note:
+        _say(table.note)
+
+
+def print_summary(summary: Summary, labels: Path) -> None:
+    folder = labels.parent
+    _print_table(headline(summary))
+    _say(f"\n{summary['verdict']}\nLabels: {labels}\nReport: {folder / files.REPORT}")
+    if summary["command"] == "train":
+        _say(f"Adapter: {folder / files.ADAPTER}")
+
+
+def print_comparison(result: Summary, output: Path | None) -> None:
+    for table in comparison(result):
+        _print_table(table)
+    for caveat in result["caveats"]:
+        _say(f"\n{caveat}")
+    if output:
+        _say(f"\nTables and figures: {output}")

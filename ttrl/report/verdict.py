@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ttrl.data.cells import some_of
+from ttrl.data.formats.cells import some_of
 
 Summary = Mapping[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ttrl.data.types import Question
 
-Shares = dict[str, dict[str, float]]  # by question, each answer's share of a pool
+_ByQuestion = dict[str, dict[str, float]]  # by question, each answer's share of a pool
 
 _MIN_QUESTIONS = 5
 
@@ -17,7 +17,7 @@ class Favourites:
     really be the commonest, so it is held to its share of the first pools.
     """
 
-    def __init__(self, questions: Sequence[Question], state: Mapping[str, Shares] | None = None) -> None:
+    def __init__(self, questions: Sequence[Question], state: Mapping[str, _ByQuestion] | None = None) -> None:
         self._names = {question.id for question in questions}
         option_lists = Counter(question.choices for question in questions)
         self._positional = {

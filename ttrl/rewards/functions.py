@@ -6,16 +6,15 @@ import numbers
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ttrl.data.types import Question
 from ttrl.errors import UserError
-from ttrl.rewards.vote import vote
+from ttrl.plugins import declares, traits_of
+from ttrl.rewards.vote import Vote, majority_vote
 from ttrl.rollouts.types import Rollout
 
 Reward = Callable[[Question, Sequence[Rollout]], Sequence[float]]
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 UNREADABLE = -0.5  # below a wrong answer, so that saying nothing is never the safe move
 
 
@@ -29,23 +28,12 @@ class Traits:
     control: str | None = None  # if it is a control, what the report says of it
 
 
-def reward(**traits: Any) -> Callable[[Function], Function]:
-    """Declares the `Traits` of a reward."""
-
-    def declare(function: Function) -> Function:
-        function.traits = Traits(**traits)  # type: ignore[attr-defined]
-        return function
-
-    return declare
-
-
-def traits_of(function: Callable[..., Any]) -> Traits:
-    return getattr(function, "traits", Traits())
+reward = declares(Traits)
 
 
 def bind(function: Callable[..., Any], **available: Any) -> Reward:
     """With what it declared that it takes, and nothing else; and with its result checked."""
-    taken = {name: available[name] for name in traits_of(function).takes}
+    taken = {name: available[name] for name in traits_of(function, Traits).takes}
 
     @functools.wraps(function)
     def checked(question: Question, rollouts: Sequence[Rollout]) -> list[float]:
@@ -58,23 +46,28 @@ def bind(function: Callable[..., Any], **available: Any) -> Reward:
     return checked
 
 
+def vote_of(rollouts: Sequence[Rollout]) -> Vote:
+    """The vote that training holds on their question; or else their own majority."""
+    return (rollouts and rollouts[0].vote) or majority_vote(rollouts)
+
+
 @reward(answer_only=True, votes=True)
 def majority(question: Question, rollouts: Sequence[Rollout]) -> list[float]:
-    result = vote(rollouts)
-    return [UNREADABLE if answer is None else float(answer == result.winner) for answer in result.answers]
+    vote = vote_of(rollouts)
+    return [float(vote.candidate(r.answer) == vote.winner) if r.answer else UNREADABLE for r in rollouts]
 
 
 @reward(answer_only=True, votes=True)
 def frequency(question: Question, rollouts: Sequence[Rollout]) -> list[float]:
     """TTRV's reward. Its entropy term is one number for the whole group, which GRPO subtracts again."""
-    result = vote(rollouts)
-    return [UNREADABLE if answer is None else result.shares.get(answer, 0.0) for answer in result.answers]
+    shares = (vote := vote_of(rollouts)).shares
+    return [shares.get(vote.candidate(r.answer) or "", 0.0) if r.answer else UNREADABLE for r in rollouts]
 
 
 @reward(answer_only=True, votes=True, takes=("min_agreement",))
 def gated(question: Question, rollouts: Sequence[Rollout], min_agreement: float) -> list[float]:
     """The majority reward where more than `min_agreement` of the votes agree, and no signal elsewhere."""
-    strong = vote(rollouts).agreement > min_agreement + 1e-9
+    strong = vote_of(rollouts).agreement > min_agreement + 1e-9
     return majority(question, rollouts) if strong else [0.0] * len(rollouts)
 
 

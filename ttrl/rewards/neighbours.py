@@ -1,16 +1,16 @@
-"""Shares votes among photos that look alike, by label spreading."""
+"""Shares votes among photos that look alike, by label propagation."""
 
 import numpy
 from scipy import sparse
 
-NEIGHBOURS = 10
+_NEAREST = 10
 _SPREAD = 0.7
 _ROUNDS = 20
 _BLOCK = 20_000  # the search is quadratic, so a larger set is dealt into blocks: each has neighbours enough
 _ROWS_AT_ONCE = 1000
 
 
-def nearest(looks: numpy.ndarray, count: int) -> numpy.ndarray:
+def nearest(looks: numpy.ndarray, count: int = _NEAREST) -> numpy.ndarray:
     """For each photo, its `count` nearest others, by the cosine about the mean."""
     looks = looks - looks.mean(0)
     looks = (looks / numpy.linalg.norm(looks, axis=1, keepdims=True).clip(1e-12)).astype("float32")
@@ -32,7 +32,7 @@ def agreement_over_chance(shares: numpy.ndarray, neighbours: numpy.ndarray) -> f
     return together / max(float((centred**2).sum()), 1e-12)
 
 
-def spread_votes(shares: numpy.ndarray, neighbours: numpy.ndarray) -> numpy.ndarray:
+def propagate(shares: numpy.ndarray, neighbours: numpy.ndarray) -> numpy.ndarray:
     size, count = neighbours.shape
     links = sparse.csr_array(
         (numpy.ones(size * count), neighbours.ravel(), numpy.arange(size + 1) * count), (size, size)

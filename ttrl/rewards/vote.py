@@ -1,47 +1,71 @@
-"""The majority vote, for the trainer and the evaluator alike."""
+"""A vote; and the papers' majority, which is the vote of one pool."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from ttrl.answers import group_answers
-from ttrl.rollouts.types import Entry, Rollout
+import numpy
+
+from ttrl.answers.equality import group_answers
+from ttrl.rollouts.types import Rollout
+
+Shares = dict[str, float]  # by answer, the leader first
 
 
 @dataclass(frozen=True)
 class Vote:
-    winner: str | None  # None if no voter was readable
-    answers: Sequence[str | None]  # each rollout's, with equal answers spelled alike
-    shares: dict[str, float]  # of all the voters, the unreadable ones included
+    """Its candidates are answers as a rollout gives them, the leader first. Each array follows their order."""
+
+    candidates: Sequence[str]
+    values: Sequence[float]  # their shares. Unreadable replies keep what is missing from 1
+    voters: Mapping[str, numpy.ndarray] = field(default_factory=dict)  # the log-scores that each gave
+    without_neighbours: numpy.ndarray | None = None  # the shares before look-alikes had their say
+    spelling: Mapping[str, str] = field(default_factory=dict)  # the candidate for each answer that equals it
+
+    @classmethod
+    def of(cls, weights: Mapping[str, float]) -> "Vote":
+        candidates = sorted(weights, key=lambda candidate: -weights[candidate])
+        return cls(candidates, numpy.divide([weights[one] for one in candidates], sum(weights.values())).tolist())
+
+    @property
+    def winner(self) -> str | None:
+        return self.candidates[0] if self.candidates else None
 
     @property
     def agreement(self) -> float:
-        return self.shares[self.winner] if self.winner is not None else 0.0
+        return float(self.values[0]) if self.candidates else 0.0
+
+    @property
+    def shares(self) -> Shares:
+        return dict(zip(self.candidates, map(float, self.values), strict=True))
+
+    def candidate(self, answer: str | None) -> str | None:
+        return answer and self.spelling.get(answer, answer)
+
+    def best(self, scores: numpy.ndarray) -> str:
+        return self.candidates[int(scores.argmax())]
 
 
-def vote(rollouts: Sequence[Rollout], weights: Sequence[float] | None = None) -> Vote:
+def majority_vote(rollouts: Sequence[Rollout]) -> Vote:
     """Unreadable replies never win. A tie goes to the answer of the rollout with the highest mean log-probability.
 
     A repaired reply counts only where no other is readable: many forced guesses would outvote the few that knew.
     """
-    if weights is None:
-        weights = [rollout.weight if isinstance(rollout, Entry) else 1.0 for rollout in rollouts]
     spelling = group_answers(rollout.answer for rollout in rollouts if rollout.answer)
-    answers = [spelling[rollout.answer] if rollout.answer else None for rollout in rollouts]
     any_written = any(rollout.answer and not rollout.repaired for rollout in rollouts)
     tally: dict[str, float] = defaultdict(float)
     best: dict[str, float] = {}
-    for rollout, answer, weight in zip(rollouts, answers, weights, strict=True):
-        if answer is not None and weight > 0 and not (rollout.repaired and any_written):
-            tally[answer] += weight
+    for rollout in rollouts:
+        if rollout.answer and rollout.weight > 0 and not (rollout.repaired and any_written):
+            tally[answer := spelling[rollout.answer]] += rollout.weight
             best[answer] = max(rollout.logprob, best.get(answer, rollout.logprob))
-    winner = max(sorted(tally), key=lambda answer: (round(tally[answer], 9), best[answer]), default=None)
-    total = sum(weights)
-    return Vote(winner, answers, {answer: weight / total for answer, weight in tally.items()})
+    candidates = sorted(tally, key=lambda answer: (-round(tally[answer], 9), -best[answer], answer))
+    total = sum(rollout.weight for rollout in rollouts)
+    return Vote(candidates, [tally[answer] / total for answer in candidates], spelling=spelling)
 
 
-def support(rollouts: Sequence[Rollout]) -> dict[str, float]:
+def support(rollouts: Sequence[Rollout]) -> Shares:
     """Each answer's share of a pool. A lone reply has nothing to agree with, so it gets its tokens' probability."""
-    shares = vote(rollouts).shares
+    shares = majority_vote(rollouts).shares
     return dict.fromkeys(shares, math.exp(min(0.0, rollouts[0].logprob))) if len(rollouts) == 1 else shares

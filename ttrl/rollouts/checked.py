@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy
+from scipy.special import softmax
 
 from ttrl.data.images import UnreadableImage
 from ttrl.data.types import Question
@@ -14,8 +15,8 @@ from ttrl.rollouts.types import Engine, Ranking, Reply, Request, offers_of
 
 UNITS = ("calls", "tokens", "layer_applications")
 
-Job = TypeVar("Job", Request, Ranking)
-Result = TypeVar("Result")
+_Job = TypeVar("_Job", Request, Ranking)
+_Result = TypeVar("_Result")
 
 
 class Ledger:
@@ -35,10 +36,23 @@ class CheckedEngine:
         self._engine: Any = engine
         self.ledger, self.prompter, self.offers = ledger or Ledger(), engine.prompter, offers_of(engine)
         self.lost = self.ledger.lost
+        self._waiting: dict[Ranking, list[float]] = {}
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
-        replies = self._run(self._engine.generate, requests, _silence)
-        return self._accept(requests, replies)
+        ranked = [request for request in requests if request.allowed and self.offers.ranks]
+        written = [request for request in requests if not (request.allowed and self.offers.ranks)]
+        choices = iter(self._choose(ranked))
+        replies = iter(self._accept(written, self._run(self._engine.generate, written, _silence)))
+        return [next(choices if request.allowed and self.offers.ranks else replies) for request in requests]
+
+    def _choose(self, requests: Sequence[Request]) -> Iterator[Reply]:
+        """The likeliest of each request's allowed words."""
+        words = [tuple((self.prompter.first_token(r.chat, word),) for word in r.allowed) for r in requests]
+        rankings = [Ranking(r.question_id, r.chat, ids, r.path) for r, ids in zip(requests, words, strict=True)]
+        for request, ids, values in zip(requests, words, self.rank(rankings), strict=True):
+            best = int(numpy.argmax(values))
+            self.ledger.by_question[request.question_id]["tokens"] += 1
+            yield Reply(request.allowed[best], ids[best], values[best], odds=tuple(softmax(values).tolist()))
 
     def beam_search(self, request: Request, width: int) -> list[Reply]:
         if not hasattr(self._engine, "beam_search"):
@@ -52,6 +66,20 @@ class CheckedEngine:
             self._charge(ranking, 0, values)
         return list(results)
 
+    def rank_later(self, ranking: Ranking) -> Callable[[], Sequence[float]]:
+        """All that is asked so is ranked together when the first result is wanted, so each image is read once."""
+        result = self._waiting.setdefault(ranking, [])
+
+        def get() -> Sequence[float]:
+            if not result:
+                waiting, self._waiting = self._waiting, {}
+                rankings = sorted(waiting, key=lambda one: one.question_id)
+                for one, values in zip(rankings, self.rank(rankings), strict=True):
+                    waiting[one] += values
+            return result
+
+        return get
+
     def embed(self, question: Question) -> numpy.ndarray | None:
         if not (self.offers.embeds and question.images) or question.id in self.lost:
             return None
@@ -62,8 +90,11 @@ class CheckedEngine:
             return None
 
     def _run(
-        self, call: Callable[[Sequence[Job]], Sequence[Result]], jobs: Sequence[Job], blank: Callable[[Job], Result]
-    ) -> list[Result]:
+        self,
+        call: Callable[[Sequence[_Job]], Sequence[_Result]],
+        jobs: Sequence[_Job],
+        blank: Callable[[_Job], _Result],
+    ) -> list[_Result]:
         while True:
             alive = [job for job in jobs if job.question_id not in self.lost]
             try:

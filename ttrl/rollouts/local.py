@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy
@@ -12,16 +13,17 @@ import transformers
 
 from ttrl.data.images import Picture
 from ttrl.errors import UserError
-from ttrl.models.likelihood import branches, reply_logprobs
+from ttrl.models.decode import DecodeBatch
 from ttrl.models.load import LoadedModel
+from ttrl.models.logprobs import Completion, reply_logprobs
+from ttrl.models.paths import STANDARD, LayerPath
+from ttrl.models.prefill import Prefill
 from ttrl.models.prompts import Prompt
-from ttrl.rollouts.decode import GPU_STEPS_BETWEEN_CHECKS, Batch, choose, decode
-from ttrl.rollouts.paths import STANDARD, LayerPath
-from ttrl.rollouts.prefill import Prefill
+from ttrl.rollouts.sampling import GPU_STEPS_BETWEEN_CHECKS, decode
 from ttrl.rollouts.types import Offers, Ranking, Reply, Request
 
-Job = TypeVar("Job", Request, Ranking)
-Result = TypeVar("Result")
+_Job = TypeVar("_Job", Request, Ranking)
+_Result = TypeVar("_Result")
 
 _CPU_CACHE_BYTES = 1 << 30
 _TREE_TOKENS = 2048  # beside its first prompt: a tree's mask grows with the square of its length
@@ -62,9 +64,9 @@ class TransformersEngine:
             return self.model.decoder.encoder(picture).look.numpy()
 
     def _in_chunks(
-        self, work: Callable[[Sequence[Job], Sequence[Prompt]], list[Result]], jobs: Sequence[Job]
-    ) -> list[Result]:
-        results: list[Result] = []
+        self, work: Callable[[Sequence[_Job], Sequence[Prompt]], list[_Result]], jobs: Sequence[_Job]
+    ) -> list[_Result]:
+        results: list[_Result] = []
         rows = self.max_rows  # lowered for this call alone: the next questions may well be smaller
         with self.model.sampling_mode(), self._weights():
             while (start := len(results)) < len(jobs):
@@ -82,7 +84,7 @@ class TransformersEngine:
                         ) from error
         return results
 
-    def _next_chunk(self, jobs: Sequence[Job], rows: int) -> list[Prompt]:
+    def _next_chunk(self, jobs: Sequence[_Job], rows: int) -> list[Prompt]:
         """The prompts of as many jobs as fit in one batch: whole questions, unless one alone is too many."""
         prompts: list[Prompt] = []
         whole = questions = tree = widest = longest_prompt = longest_reply = 0
@@ -110,17 +112,11 @@ class TransformersEngine:
         return prompts
 
     def _rank_chunk(self, rankings: Sequence[Ranking], prompts: Sequence[Prompt]) -> list[list[float]]:
-        decoder = self.model.decoder
-        inputs: dict[LayerPath, list[Prompt]] = defaultdict(list)
-        replies: dict[LayerPath, list[tuple[int, ...]]] = defaultdict(list)
+        wanted: dict[LayerPath, list[Completion]] = defaultdict(list)
         for ranking, prompt in zip(rankings, prompts, strict=True):
-            inputs[ranking.path] += branches(prompt, ranking.replies)
-            replies[ranking.path] += ranking.replies
-        values = {
-            path: iter(reply_logprobs(decoder, stream.hidden, stream.frame.pack, inputs[path], replies[path]).tolist())
-            for path, stream in Prefill(decoder, remember=False).run(inputs).items()
-        }
-        return [[next(values[ranking.path]) for _ in ranking.replies] for ranking in rankings]
+            wanted[ranking.path] += [(prompt, reply) for reply in ranking.replies]
+        values = {path: iter(sums.tolist()) for path, sums in reply_logprobs(self.model.decoder, wanted).items()}
+        return [list(islice(values[ranking.path], len(ranking.replies))) for ranking in rankings]
 
     def _generate_chunk(self, requests: Sequence[Request], prompts: Sequence[Prompt]) -> list[Reply]:
         wanted: dict[LayerPath, list[Prompt]] = defaultdict(list)
@@ -128,21 +124,19 @@ class TransformersEngine:
         for row, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
             wanted[request.path].append(prompt)
             decoding_path = request.path if request.path.repeats_while_decoding else STANDARD
-            key = decoding_path, bool(request.allowed), request.sampling.top_k, request.sampling.top_p
+            key = decoding_path, request.sampling.top_k, request.sampling.top_p
             batches[key][request.path].append(row)
-        remember = any(request.max_new_tokens > 1 and not request.allowed for request in requests)
-        streams = Prefill(self.model.decoder, remember).run(wanted)
+        states = Prefill(self.model.decoder, any(request.max_new_tokens > 1 for request in requests)).run(wanted)
 
         replies: dict[int, Reply] = {}
-        for (decoding_path, constrained, *_), rows_by_path in batches.items():
-            starts = [(streams[path], [prompts[row] for row in rows]) for path, rows in rows_by_path.items()]
+        for (decoding_path, *_), rows_by_path in batches.items():
+            starts = [(states[path], [prompts[row] for row in rows]) for path, rows in rows_by_path.items()]
             order = [row for rows in rows_by_path.values() for row in rows]
             asked = [requests[row] for row in order]
-            batch = Batch(self.model.decoder, starts, decoding_path, max(request.max_new_tokens for request in asked))
-            made = (
-                choose(self.model, batch, asked) if constrained else decode(self.model, batch, asked, self.check_every)
+            batch = DecodeBatch(
+                self.model.decoder, starts, decoding_path, max(request.max_new_tokens for request in asked)
             )
-            replies.update(zip(order, made, strict=True))
+            replies.update(zip(order, decode(self.model, batch, asked, self.check_every), strict=True))
         return [replies[row] for row in range(len(requests))]
 
     def beam_search(self, request: Request, width: int) -> list[Reply]:

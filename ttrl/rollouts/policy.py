@@ -1,23 +1,25 @@
-"""A model as the trainer and the evaluator both use it: it samples pools, ranks options and embeds pictures."""
+"""A model as the trainer and the evaluator both use it: it samples pools, ranks options and repairs replies."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Literal
 
 import numpy
 from scipy.special import logsumexp, softmax
 
 from ttrl.answers import Reader, extract_answer
 from ttrl.data.types import Question
+from ttrl.models.paths import STANDARD, LayerPath
 from ttrl.rollouts.checked import CheckedEngine
-from ttrl.rollouts.options import Menu, menu
-from ttrl.rollouts.paths import STANDARD, LayerPath
-from ttrl.rollouts.types import Ranking, Reply, Request, Rollout, Sampling, Variant
-from ttrl.rollouts.wording import Wording, spoken
+from ttrl.rollouts.types import GREEDY, Ranking, Reply, Request, Rollout, Sampling, Variant
+from ttrl.rollouts.wording import ANSWER_CUE, OptionPrompt, Wording, option_prompt, spoken
 from ttrl.seeds import derive_seed
 
-Odds = tuple[float, ...]  # the log-likelihood of each option, in the question's own order
+LogProbs = tuple[float, ...]  # of each option, in the question's own order
+Repair = Literal["every", "all-unreadable", "none"]
+_TOKENS_FOR_AN_ANSWER = 32
 
 
 def read_reply(question: Question, text: str, shift: int, truncated: bool, reader: Reader | None = None) -> str | None:
@@ -38,7 +40,7 @@ def unrotate(question: Question, letter: str, shift: int) -> str:
     return question.letters[question.choices.index(question.choices[original])]  # equal options are one answer
 
 
-def as_shown(question: Question, letter: str, shift: int) -> str:
+def shown_letter(question: Question, letter: str, shift: int) -> str:
     """The letter under which the question's own option `letter` was shown."""
     return question.letters[(question.letters.index(letter) - shift) % len(question.choices)]
 
@@ -81,66 +83,96 @@ class Policy:
         first: int = 0,
     ) -> list[list[Rollout]]:
         """A pool for each question. `salts` tell repeated draws apart; `first` is the number of the first variant."""
-        return self.poll(questions, pools, (), salts, first)[0]
-
-    def poll(
-        self,
-        questions: Sequence[Question],
-        pools: Sequence[Sequence[Variant]],
-        extra: Sequence[tuple[Question, Menu]],
-        salts: Sequence[object] | None = None,
-        first: int = 0,
-    ) -> tuple[list[list[Rollout]], list[Odds]]:
-        """As `sample`; and the odds on each `extra` menu, from the same pass over their images."""
         jobs = [
-            (question, self.request(question, variant, salt, number), self._shift(question, variant))
+            (
+                question,
+                self.request(question, variant, salt, number),
+                variant.shift * (not self.wording.by_name(question)),
+            )
             for question, pool, salt in zip(questions, pools, salts or [None] * len(questions), strict=True)
             for number, variant in enumerate(pool, start=first)
         ]
         ranks = {question.id: self.wording.ranks(question) for question in questions}
+        ranked = iter([self.rank(q, self.option_prompt(q, shift), r.path) for q, r, shift in jobs if ranks[q.id]])
         replies = iter(self.engine.generate([request for question, request, _ in jobs if not ranks[question.id]]))
-        menus = [(q, self.menu(q, shift), request.path) for q, request, shift in jobs if ranks[q.id]]
-        odds = iter(self.rank([*menus, *((q, shown, STANDARD) for q, shown in extra)]))
         rollouts = (
-            self._drawn(question, request, shift, next(odds))
+            self._drawn(question, request, shift, next(ranked)())
             if ranks[question.id]
             else self.rollout(question, request, next(replies), shift)
             for question, request, shift in jobs
         )
-        return [list(islice(rollouts, len(pool))) for pool in pools], list(odds)
+        return [list(islice(rollouts, len(pool))) for pool in pools]
 
-    def _shift(self, question: Question, variant: Variant) -> int:
-        return 0 if self.wording.by_name(question) else variant.shift
+    def option_prompt(self, question: Question, shift: int = 0) -> OptionPrompt:
+        return option_prompt(self.engine.prompter, self.wording, question, shift)
 
-    def menu(self, question: Question, shift: int = 0) -> Menu:
-        return menu(self.engine.prompter, self.wording, question, shift)
+    def rank(self, question: Question, prompt: OptionPrompt, path: LayerPath = STANDARD) -> Callable[[], LogProbs]:
+        """Call the result for the options' log-probabilities. All that is asked before then shares one pass."""
+        logprobs = self.engine.rank_later(Ranking(question.id, prompt.chat, prompt.replies, path))
+        return lambda: prompt.summed(logprobs())
 
-    def rank(self, jobs: Iterable[tuple[Question, Menu, LayerPath]]) -> list[Odds]:
-        asked = [(Ranking(question.id, shown.chat, shown.replies, path), shown.ways) for question, shown, path in jobs]
-        distinct = sorted(dict.fromkeys(ranking for ranking, _ in asked), key=lambda ranking: ranking.question_id)
-        values = dict(zip(distinct, self.engine.rank(distinct), strict=True))
-        return [
-            tuple(logsumexp(numpy.reshape(values[ranking], (-1, ways)), axis=1).tolist()) for ranking, ways in asked
-        ]
+    def answer_ids(self, question: Question, rollout: Rollout) -> tuple[int, ...]:
+        """The tokens that gave the answer. What follows an opening letter earned nothing, and would add noise."""
+        if question.choices and self.wording.is_direct and not self.wording.by_name(question) and rollout.answer:
+            first = self.engine.prompter.tokenizer.decode(rollout.token_ids[:1]).strip()
+            if first in question.letters and unrotate(question, first, rollout.shift) == rollout.answer:
+                return rollout.token_ids[:1]
+        return rollout.token_ids
 
-    def embed(self, question: Question) -> numpy.ndarray | None:
-        return self.engine.embed(question)
-
-    def _drawn(self, question: Question, request: Request, shift: int, odds: Odds) -> Rollout:
+    def _drawn(self, question: Question, request: Request, shift: int, logprobs: LogProbs) -> Rollout:
         if question.id in self.engine.lost:
             return Rollout(question.id, "", None, str(request.path), shift, request=request)
-        at, shown = _draw(odds, request.sampling, request.seed), self.menu(question, shift)
-        letter, ids = question.letters[at], shown.replies[at * shown.ways]
-        text = spoken(question.choices[at]) if self.wording.by_name(question) else as_shown(question, letter, shift)
-        answer, logprob = unrotate(question, letter, 0), odds[at] - float(logsumexp(odds))
-        details = {"request": request, "token_ids": ids, "odds": odds}
-        return Rollout(question.id, text, answer, str(request.path), shift, logprob, len(ids), **details)  # type: ignore[arg-type]
+        at, prompt = _draw(logprobs, request.sampling, request.seed), self.option_prompt(question, shift)
+        letter, ids = question.letters[at], prompt.replies[at * prompt.ways]
+        text = spoken(question.choices[at]) if self.wording.by_name(question) else shown_letter(question, letter, shift)
+        read = question.id, text, unrotate(question, letter, 0), str(request.path), shift
+        logprob = logprobs[at] - float(logsumexp(logprobs))
+        return Rollout(*read, logprob, len(ids), request=request, token_ids=ids, option_logprobs=logprobs)
 
 
-def _draw(odds: Odds, sampling: Sampling, seed: int) -> int:
-    order = numpy.argsort(-numpy.array(odds), kind="stable")[: sampling.top_k or None]
+def _draw(logprobs: LogProbs, sampling: Sampling, seed: int) -> int:
+    order = numpy.argsort(-numpy.array(logprobs), kind="stable")[: sampling.top_k or None]
     if not sampling.temperature:
         return int(order[0])
-    chances = softmax(numpy.array(odds)[order] / sampling.temperature)
+    chances = softmax(numpy.array(logprobs)[order] / sampling.temperature)
     chances[chances.cumsum() - chances >= sampling.top_p] = 0
     return int(numpy.random.default_rng(seed).choice(order, p=chances / math.fsum(chances)))
+
+
+def needing_repair(pool: Sequence[Rollout], mode: Repair) -> list[int]:
+    unreadable = [at for at, rollout in enumerate(pool) if rollout.answer is None]
+    return [] if mode == "none" or (mode == "all-unreadable" and len(unreadable) < len(pool)) else unreadable
+
+
+def repair(
+    policy: Policy, questions: Sequence[Question], pools: Sequence[Sequence[Rollout]], mode: Repair
+) -> list[list[Rollout]]:
+    """Makes an unreadable reply commit, by having the model finish "Answer:"."""
+    repaired = [list(pool) for pool in pools]
+    jobs = [
+        (question, pool, at, _forcing_request(question, pool[at], request))
+        for question, pool in zip(questions, repaired, strict=True)
+        for at in needing_repair(pool, mode)
+        if (request := pool[at].request) and question.id not in policy.engine.lost
+    ]
+    for (question, pool, at, _), reply in zip(jobs, policy.engine.generate([job[3] for job in jobs]), strict=True):
+        if answer := _forced_answer(policy, question, reply, pool[at].shift):
+            pool[at] = replace(pool[at], answer=answer, repaired=True)
+    return repaired
+
+
+def _forced_answer(policy: Policy, question: Question, reply: Reply, shift: int) -> str | None:
+    if question.choices:
+        return unrotate(question, reply.text, shift)
+    return read_reply(question, f"{ANSWER_CUE} {reply.text.strip()}", 0, reply.truncated, policy.reader)
+
+
+def _forcing_request(question: Question, rollout: Rollout, request: Request) -> Request:
+    # On the rollout's own path: the standard one would lend its answer to a path that had none.
+    written = request.chat.prefill + rollout.text.removeprefix("<think>\n").rstrip()
+    if rollout.text.rfind("<think>") > rollout.text.rfind("</think>"):
+        written += "\n</think>"
+    chat = replace(request.chat, prefill=f"{written}\n\n{ANSWER_CUE}".lstrip(), thought=not request.chat.prefill)
+    if question.choices:
+        return replace(request, chat=chat, max_new_tokens=1, sampling=GREEDY, allowed=question.letters, stop="")
+    return replace(request, chat=chat, max_new_tokens=_TOKENS_FOR_AN_ANSWER, sampling=GREEDY, stop="\n")

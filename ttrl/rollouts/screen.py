@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from ttrl.answers import same_answer
 from ttrl.data.types import Question
+from ttrl.models.paths import STANDARD, LayerPath, Reuse, Tokens, paper_paths
 from ttrl.processes import spread
-from ttrl.rollouts.paths import STANDARD, LayerPath, Reuse, Tokens, paper_paths
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import GREEDY, Rollout, Variant
 
-QUESTIONS = 16
+_TRIAL_QUESTIONS = 16
 _QUESTIONS_A_ROUND = 4
 _PATHS_A_STAGE = 8
 _DAMPED = 0.5
@@ -46,7 +46,7 @@ def screen(
     policy: Policy, questions: Sequence[Question], paths: Sequence[LayerPath], wanted: int
 ) -> tuple[list[LayerPath], list[Trial]]:
     """The standard path and up to `wanted` of `paths`, with the evidence."""
-    questions = questions[:QUESTIONS]
+    questions = questions[:_TRIAL_QUESTIONS]
     if policy.wording.is_direct and all(question.choices for question in questions):
         # A path that babbles would otherwise cost a full-length reply to reject.
         policy = replace(policy, wording=replace(policy.wording, max_new_tokens=_TOKENS_FOR_A_LETTER))

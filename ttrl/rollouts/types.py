@@ -1,12 +1,17 @@
+"""What is asked of an engine, what it gives back, and the pool of variants that a question gets."""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from ttrl.models.prompts import Chat
-from ttrl.rollouts.paths import STANDARD, LayerPath
+from ttrl.answers import LETTERS
+from ttrl.data.types import Question
+from ttrl.models.paths import STANDARD, LayerPath
+from ttrl.models.prompts import Chat, Prompter
+from ttrl.seeds import derive_seed
 
-if TYPE_CHECKING:
-    from ttrl.models.prompts import Prompter
+LABELLING_SIZE = 9
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Request:
     sampling: Sampling = GREEDY
     path: LayerPath = STANDARD
     seed: int = 0
-    allowed: tuple[str, ...] = ()  # if given, the reply is one of these one-token words
+    allowed: tuple[str, ...] = ()  # the reply is one of these one-token words. An engine that ranks never sees this
     stop: str = ""  # ends the reply once some other text has come
 
 
@@ -72,7 +77,7 @@ class Offers:
 
 
 class Engine(Protocol):
-    prompter: "Prompter"
+    prompter: Prompter
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]: ...
 
@@ -83,7 +88,7 @@ def offers_of(engine: Any) -> Offers:
 
 @dataclass(frozen=True)
 class Rollout:
-    """One reply, and what it was read as."""
+    """One reply, and what it was read as: a row of rollouts.jsonl."""
 
     question_id: str
     text: str
@@ -97,27 +102,43 @@ class Rollout:
     certainty: float | None = None
     score: float | None = None  # from a PRM or the critic
     description: str | None = None  # what a chain saw in place of the image
-    request: Request | None = field(default=None, repr=False, compare=False)
-    token_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
-    odds: tuple[float, ...] = field(default=(), repr=False, compare=False)  # if ranked: each option's log-likelihood
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"request": None}  # its images stay in the process that sampled it
-
-    def entry(self, **place: Any) -> "Entry":
-        return Entry(**vars(self) | place)
-
-
-@dataclass(frozen=True)
-class Entry(Rollout):
-    """A rollout in its place in a run: a row of rollouts.jsonl."""
-
     phase: str = "eval"
-    weight: float = 1.0  # of its vote
+    weight: float = 1.0  # what it counts for in its question's vote
     step: int | None = None
     epoch: int | None = None
-    reward: float | None = None  # None for a rollout that votes and is not trained on
+    reward: float | None = None  # None for a rollout that is not trained on
+    # The rest is not stored.
+    request: Request | None = field(default=None, repr=False, compare=False)
+    token_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    option_logprobs: tuple[float, ...] = field(default=(), repr=False, compare=False)  # if options were ranked
+    vote: Any = field(default=None, repr=False, compare=False)  # for a reward: the question's `Vote`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"request": None, "vote": None}  # its images stay in the process that sampled it
 
     def to_row(self) -> dict[str, Any]:
         row = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         return {name: value for name, value in row.items() if value is not None or name == "answer"}
+
+
+@dataclass(frozen=True)
+class Pool:
+    size: int
+    paths: Sequence[LayerPath] = (STANDARD,)  # taken in turn
+    sampling: Sampling = Sampling()
+    rotate: bool = False
+
+    def variants(self, question: Question, epoch: int = 0) -> list[Variant]:
+        orders = (
+            len(question.choices)
+            if self.rotate and len(question.choices) <= len(LETTERS) and question.can_rotate
+            else 1
+        )
+        start = derive_seed(question.id)
+        variants = []
+        for number in range(self.size):
+            turn = epoch * self.size + number
+            # Orders are dealt in turn across the epochs. Skipping one after each full cycle unties paths from orders.
+            shift = (start + turn + turn // math.lcm(self.size, orders)) % orders
+            variants.append(Variant(self.paths[number % len(self.paths)], shift, self.sampling))
+        return variants

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import io
-import math
 import os
 import secrets
 import shlex
@@ -16,12 +15,12 @@ from statistics import fmean
 from typing import Any
 
 import httpx
+from cachetools import LRUCache, cachedmethod
 
 from ttrl.data.images import Picture
 from ttrl.errors import UserError
-from ttrl.lru import Lru
+from ttrl.models.paths import STANDARD
 from ttrl.models.prompts import Chat, Prompter
-from ttrl.rollouts.paths import STANDARD
 from ttrl.rollouts.types import Offers, Ranking, Reply, Request
 from ttrl.rollouts.vllm_server import server_flags, survives_template
 
@@ -49,7 +48,7 @@ class VllmEngine:
             limits=httpx.Limits(max_connections=IN_FLIGHT),
             trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
         )
-        self._images: Lru[str] = Lru(256 << 20, len)
+        self._images: LRUCache[str, str] = LRUCache(256 << 20, len)
         self._adapter: str | None = None
         self._base = self._find_model(model_name)
 
@@ -155,17 +154,13 @@ class VllmEngine:
             body |= {"chat_template": "{{ ttrl_prompt }}", "chat_template_kwargs": {"ttrl_prompt": prompter.text(chat)}}
         if request.stop:
             body |= {"stop": [request.stop], "min_tokens": min(2, request.max_new_tokens)}
-        if request.allowed:
-            body |= _asking_for([prompter.first_token(chat, word) for word in request.allowed])
         return body
 
+    @cachedmethod(lambda self: self._images, key=lambda _, picture: picture.digest)
     def _data_url(self, picture: Picture) -> str:
-        def encode() -> str:
-            buffer = io.BytesIO()
-            picture.load(self.prompter.max_pixels).save(buffer, "PNG", compress_level=1)
-            return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-        return self._images.get(picture.digest, encode)
+        buffer = io.BytesIO()
+        picture.load(self.prompter.max_pixels).save(buffer, "PNG", compress_level=1)
+        return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
     def _replies(self, request: Request, response: dict[str, Any]) -> list[Reply]:
         self._check_prompt(request.question_id, request.chat, response.get("prompt_token_ids"))
@@ -173,21 +168,12 @@ class VllmEngine:
         for choice in response["choices"]:
             ids, tokens = tuple(choice["token_ids"]), (choice.get("logprobs") or {}).get("content") or []
             logprob = fmean([token["logprob"] for token in tokens] or [0.0])
-            if request.allowed:
-                replies.append(self._chosen(request, ids[0], tokens[0]))
-                continue
             # From the ids, as the other engine does: the server may move thinking into a field of its own.
             text = self.prompter.tokenizer.decode(ids, skip_special_tokens=True)
             stopped = bool(request.stop) and choice.get("stop_reason") == request.stop
             text = text.lstrip().partition(request.stop)[0] if stopped else text
             replies.append(Reply(text, ids, logprob, choice["finish_reason"] == "length", stopped))
         return replies
-
-    def _chosen(self, request: Request, token: int, entry: dict[str, Any]) -> Reply:
-        ids = [self.prompter.first_token(request.chat, word) for word in request.allowed]
-        weights = [math.exp(value - entry["logprob"]) for value in _logprobs_of(ids, entry)]
-        odds = tuple(weight / sum(weights) for weight in weights)
-        return Reply(request.allowed[ids.index(token)], (token,), entry["logprob"], odds=odds)
 
     def _check_prompt(self, name: str, chat: Chat, served: list[int] | None, more: tuple[int, ...] = ()) -> None:
         if served is not None and tuple(served) != (expected := self.prompter.prompt(chat, name).ids + more):

@@ -1,16 +1,19 @@
-"""How a question is put to the model."""
+"""How a question is put to the model, and the replies that stand for its options."""
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy
+from scipy.special import logsumexp
 
 from ttrl.answers import LETTERS
 from ttrl.data.types import MAX_NAME_CHARACTERS, Question
-from ttrl.models.prompts import Chat
+from ttrl.models.prompts import Chat, Prompter
 
 ANSWER_CUE = "Answer:"
 CAPTION_CUE = "A photo of"
-
 _DIRECT = {
     "choice": "Answer with the letter of the correct option.",
     "number": "Answer with a single number.",
@@ -22,6 +25,8 @@ _CITES_THE_LIST = re.compile(
 )
 _INNER_CAPITAL = re.compile(r"\w[A-Z]")  # as in BMW and iPhone
 _WORDS_IN_A_NAME = 6  # the likelihood of a longer option says more about its wording than about the picture
+TokenIds = tuple[int, ...]
+_CUED = Chat(("",), prefill=ANSWER_CUE)
 
 
 def question_text(question: Question) -> str:
@@ -102,3 +107,65 @@ class Wording:
 
 
 BY_NAME = Wording(names=True)
+
+
+@dataclass(frozen=True)
+class OptionPrompt:
+    """A chat, and `ways` replies for each option, in the question's own order. An option's likelihood is their sum."""
+
+    chat: Chat
+    replies: tuple[TokenIds, ...]
+    ways: int
+
+    def summed(self, logprobs: Sequence[float]) -> tuple[float, ...]:
+        """From each reply's log-probability to each option's."""
+        return tuple(logsumexp(numpy.reshape(logprobs, (-1, self.ways)), axis=1).tolist())
+
+    def by_option(self) -> list[tuple[TokenIds, ...]]:
+        return [self.replies[start : start + self.ways] for start in range(0, len(self.replies), self.ways)]
+
+
+def option_prompt(prompter: Prompter, wording: Wording, question: Question, shift: int = 0) -> OptionPrompt:
+    if wording.by_name(question):
+        return OptionPrompt(wording.chat(question), _named(prompter, question.choices), 2)
+    letters = _lettered(prompter, question.letters)
+    return OptionPrompt(wording.chat(question.rotated(shift)), letters[-shift:] + letters[:-shift], 1)
+
+
+def caption_prompt(prompter: Prompter, question: Question) -> OptionPrompt:
+    """The question, with each option as the subject of a caption. Most of a model's training was on captions."""
+    return OptionPrompt(
+        Chat((question.text,), question.images, prefill=CAPTION_CUE), _captioned(prompter, question.choices), 1
+    )
+
+
+@functools.lru_cache(32)
+def _lettered(prompter: Prompter, letters: tuple[str, ...]) -> tuple[TokenIds, ...]:
+    return tuple(prompter.continuation(_CUED, letter) for letter in letters)
+
+
+@functools.lru_cache(32)
+def _named(prompter: Prompter, choices: tuple[str, ...]) -> tuple[TokenIds, ...]:
+    """A name must end, with a full stop or with the turn. Else "cat" would take all that belongs to "cat bed"."""
+    bare, stopped = _bare_and_stopped(prompter, [spoken(choice) for choice in choices])
+    pairs = zip(bare, stopped, strict=True)
+    return tuple(reply for ids, stop in pairs for reply in (stop, (*ids, prompter.end_of_turn)))
+
+
+@functools.lru_cache(32)
+def _captioned(prompter: Prompter, choices: tuple[str, ...]) -> tuple[TokenIds, ...]:
+    """A caption goes on after its subject, so only a name that begins another has to end."""
+    bare, stopped = _bare_and_stopped(prompter, [in_a_caption(choice) for choice in choices])
+    unfinished = _beginnings(bare)
+    return tuple(stop if ids in unfinished else ids for ids, stop in zip(bare, stopped, strict=True))
+
+
+def _bare_and_stopped(prompter: Prompter, names: list[str]) -> tuple[list[TokenIds], list[TokenIds]]:
+    bare = [prompter.continuation(_CUED, name) for name in names]
+    stopped = [prompter.continuation(_CUED, f"{name}.") for name in names]
+    unfinished = _beginnings(bare)  # as "St." is, of "St. Bernard"
+    return bare, [stop + (prompter.end_of_turn,) * (stop in unfinished) for stop in stopped]
+
+
+def _beginnings(replies: list[TokenIds]) -> set[TokenIds]:
+    return {ids[:length] for ids in replies for length in range(len(ids))}

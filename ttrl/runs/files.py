@@ -18,12 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    content = content.encode(errors="replace") if isinstance(content, str) else content
-    if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
-        return
     partial = path.with_name(f"{path.name}.partial")
     with partial.open("wb") as file:
-        file.write(content)
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -9,13 +9,12 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
-from tqdm import tqdm
 
 from ttrl.errors import UserError
 from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Journal, Row
@@ -33,6 +32,7 @@ from ttrl.runs.files import (
     write_atomically,
     write_unless_edited,
 )
+from ttrl.runs.migrate import current_evidence
 from ttrl.runs.state import Identity, State, read_state, refuse_changes, refuse_short
 
 _APPENDED = (ROLLOUTS, PREDICTIONS, EVIDENCE)
@@ -61,7 +61,7 @@ class RunFolder(Journal):
         self.state, self.seconds, self._lock = state, state.seconds, lock
 
     @classmethod
-    def claim(cls, path: Path, identity: Identity, resume: bool) -> "RunFolder":
+    def open(cls, path: Path, identity: Identity, resume: bool) -> "RunFolder":
         refuse_if_used(path, resume)
         path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path / _LOCK, blocking=False)  # the system frees it if the process dies
@@ -109,7 +109,8 @@ class RunFolder(Journal):
             self.write(name, json_lines(rows))
 
     def read(self, name: str) -> Iterator[Row]:
-        return read_lines(self.path / name)
+        rows = read_lines(self.path / name)
+        return map(current_evidence, rows) if name == EVIDENCE else rows
 
     def commit(self, **changes: Any) -> None:
         super().commit(**changes)
@@ -131,9 +132,6 @@ class RunFolder(Journal):
                 if path.suffix != ".md":  # the card is written later
                     self.state.weights[path.relative_to(self.path).as_posix()] = path.stat().st_size
 
-    def meter(self, title: str, total: int, done: int = 0) -> contextlib.AbstractContextManager[Callable[..., None]]:  # type: ignore[override]
-        return progress_bar(title, total, done, self.is_writer)
-
     @property
     def holds_work(self) -> bool:
         return any(self.state.sizes.get(name) for name in _APPENDED)
@@ -150,14 +148,3 @@ class RunFolder(Journal):
     def release(self) -> None:
         if self._lock:
             self._lock.release()
-
-
-@contextlib.contextmanager
-def progress_bar(title: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Callable[..., None]]:
-    def advance(count: int, **figures: float) -> None:
-        bar.update(count)
-        if figures:
-            bar.set_postfix({name: f"{value:.2f}" for name, value in figures.items()}, refresh=False)
-
-    with tqdm(desc=title, total=total, initial=done, disable=not shown) as bar:
-        yield advance

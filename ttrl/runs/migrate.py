@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ttrl.data.classes import as_setting
+from ttrl.data.formats.classes import as_setting
 
 _CONTROLS = {
     "random": "rewards were random",
@@ -23,6 +23,15 @@ def current_state(state: dict[str, Any]) -> dict[str, Any]:
         # A class was then asked just as it was listed.
         state["identity"]["settings"]["choices"] = as_setting(dict(zip(choices, choices, strict=True)))
     return state | {"format": 3}
+
+
+def current_evidence(row: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 had a field for each voter."""
+    if "said" in row:
+        return row
+    voters = {"own": "pool", "look": "neighbours", **{name: name for name in ("names", "caption", "blank")}}
+    named = {"question_id": row.get("prediction", row)["question_id"], "phase": "eval"}
+    return named | row | {"said": {voter: row[name] for name, voter in voters.items() if name in row}}
 
 
 def _state_from_format_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """What a run folder holds, written and read back without a model."""
 
+import base64
+import contextlib
 import hashlib
+import io
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,19 +12,23 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ttrl.data.cells import some_of
+from ttrl.data.formats.cells import some_of
 from ttrl.data.images import Picture, UnreadableImage
 from ttrl.data.types import Gold, Question, QuestionSet
 from ttrl.errors import UserError
 from ttrl.journal import PREDICTIONS, ROLLOUTS, Progress, Row
 from ttrl.predictions import decision
+from ttrl.processes import spread
 from ttrl.rewards.vote import support
-from ttrl.rollouts.types import Entry
+from ttrl.rollouts.types import Rollout
 from ttrl.runs.files import ANSWERS, QUESTIONS, THUMBNAILS, read_lines
 from ttrl.runs.state import State, read_state
+from ttrl.seeds import derive_seed
 
-Pools = Mapping[str, list[Entry]]
+PoolsById = Mapping[str, list[Rollout]]
 _DECODED = 100  # of the images that changed, to see whether they broke
+MAX_THUMBNAILS = 5000
+_LARGE, _LIKELY_CHECKED = 320, 150
 
 
 def question_row(data: QuestionSet, question: Question) -> Row:
@@ -118,7 +125,7 @@ class Records:
     path: Path
     state: State
     stored: QuestionSet  # as the run read them
-    phases: Mapping[str, Pools]  # by phase, then by question. Lost questions are left out of these and the next
+    phases: Mapping[str, PoolsById]  # by phase, then by question. Lost questions are left out of these and the next
     predictions: Mapping[str, Row]
     answers: Mapping[str, Row]  # what a person has said of some questions since
 
@@ -162,9 +169,9 @@ def read_records(path: Path) -> Records:
     data, lost = replace(read_questions(path), benchmark=state.notes.benchmark), state.notes.lost
     if fingerprints(data)["data's questions"] != state.identity.inputs["data's questions"]:
         raise UserError(f"{path / QUESTIONS} is missing or damaged: it does not hold the run's questions.")
-    phases: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    phases: dict[str, dict[str, list[Rollout]]] = defaultdict(lambda: defaultdict(list))
     try:
-        entries = (Entry(**row) for row in read_lines(path / ROLLOUTS))
+        entries = (Rollout(**row) for row in read_lines(path / ROLLOUTS))
         for (phase, name), pool in groupby(entries, lambda entry: (entry.phase, entry.question_id)):
             if name not in lost:  # format 2 wrote blank rows for a lost question, which a later try replaces
                 phases[phase][name] = [*phases[phase][name] * (phase == "train"), *pool]
@@ -180,3 +187,31 @@ def read_records(path: Path) -> Records:
     if answers and fingerprints(data)["data's answers"] != state.identity.inputs["data's answers"]:
         data = replace(data, key={})  # format 2 copied a whole set of answers into the questions
     return Records(path, state, data, phases, predictions, answers)
+
+
+def drawn_order(names: Iterable[str]) -> list[str]:
+    """A random order that no answer, seed or setting has a part in. A person checks the photos in it."""
+    return sorted(names, key=lambda name: derive_seed("check", name))
+
+
+def thumbnail_rows(questions: Sequence[Question]) -> list[Row]:
+    side = _LARGE if len(questions) <= 500 else 192 if len(questions) <= 1500 else 128
+    by_id = {question.id: question for question in questions}
+    drawn = list(enumerate(drawn_order(by_id)[:MAX_THUMBNAILS]))
+    return spread(
+        lambda share: [_thumbnail_row(by_id[name], _LARGE if at < _LIKELY_CHECKED else side) for at, name in share],
+        drawn,
+    )
+
+
+def _thumbnail_row(question: Question, side: int) -> Row:
+    images = []
+    with contextlib.suppress(UnreadableImage):
+        images = [_thumbnail(image, side) for image in question.images]
+    return {"id": question.id, "images": images}
+
+
+def _thumbnail(picture: Picture, side: int) -> str:
+    buffer = io.BytesIO()
+    picture.load(side * side, rough=True).save(buffer, "JPEG", quality=65)
+    return base64.b64encode(buffer.getvalue()).decode()

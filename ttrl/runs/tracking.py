@@ -3,8 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from unittest import mock
+from typing import Any, Literal
 
 from ttrl.errors import UserError
 from ttrl.runs.folder import RunFolder
@@ -12,19 +11,28 @@ from ttrl.runs.folder import RunFolder
 MAX_TABLE_ROWS = 10_000
 
 
+def default_mode() -> Literal["offline", "online", "off"]:
+    mode = os.environ.get("WANDB_MODE")
+    return "online" if mode == "online" else "off" if mode == "disabled" else "offline"
+
+
 def check_login(mode: str) -> None:
     """W&B would stop and prompt for a key."""
     if mode == "online":
         import wandb
 
-        with mock.patch.object(wandb.setup().settings, "mode", "online"):  # under WANDB_MODE=offline it finds no key
+        settings = wandb.setup().settings
+        before, settings.mode = settings.mode, "online"  # under WANDB_MODE=offline it finds no key
+        try:
             has_key = os.environ.get("WANDB_API_KEY") or wandb.login(prompt=False, verify=False)
+        finally:
+            settings.mode = before
         if not has_key:
             raise UserError("--wandb online needs a key: run `wandb login`, or set WANDB_API_KEY.")
 
 
 @contextlib.contextmanager
-def tracked(run: RunFolder, mode: str) -> Iterator[None]:
+def tracked(run: RunFolder, mode: str | None, group: str | None = None) -> Iterator[None]:
     if mode == "off" or not run.is_writer:
         yield
         return
@@ -34,7 +42,7 @@ def tracked(run: RunFolder, mode: str) -> Iterator[None]:
     session = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "ttrl"),
         name=run.path.name,
-        group=os.environ.get("WANDB_RUN_GROUP"),  # W&B itself reads the environment only once
+        group=os.environ.get("WANDB_RUN_GROUP") or group,  # W&B itself reads the environment only once
         id=run.state.id,
         resume="allow",  # offline too, or `wandb sync` would replace a resumed run's first part
         mode="online" if mode == "online" else "offline",

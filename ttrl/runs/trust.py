@@ -9,7 +9,7 @@ from ttrl.errors import UserError
 
 HIDDEN = "***"
 _SERVERS = ("vllm_url", "prm_url")
-_PARTS = ("reader", "reward", "method", "selector", "engine")
+_PARTS = ("reader", "reward", "method", "selector", "engine", "consult")
 _GRPO_THAT_REACH_OUT = ("report_to", "trackio", "logging_dir", "accelerator_config", "log_completions_hub", "debug")
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from ttrl.data.types import Question
 from ttrl.processes import spread
-from ttrl.rewards.vote import vote
-from ttrl.rollouts.policy import Policy, as_shown
+from ttrl.rewards.vote import majority_vote
+from ttrl.rollouts.policy import Policy, shown_letter
 from ttrl.rollouts.types import GREEDY, Rollout, Variant
 from ttrl.rollouts.wording import can_be_named
 
@@ -51,7 +51,7 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
     letters: Counter[str] = Counter()
     agreements = []
     for question, pool in zip(questions, pools, strict=True):
-        result = vote(pool)
+        result = majority_vote(pool)
         if result.winner is not None:
             # An option that rotates is known by its text; one that cannot, by its letter.
             rotates = can_be_named(question) or question.can_rotate
@@ -60,7 +60,7 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
             agreements.append(result.agreement)
             for rollout in pool:
                 if rollout.answer:
-                    letters[as_shown(question, rollout.answer, rollout.shift)] += 1
+                    letters[shown_letter(question, rollout.answer, rollout.shift)] += 1
     return Vitals(
         questions=len(questions),
         rotated=len(agreements),

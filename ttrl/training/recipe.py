@@ -1,13 +1,15 @@
 """The paper's recipe as a `GRPOConfig`. Where the paper is silent, see docs/method.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ttrl.errors import UserError
+from ttrl.plugins import traits_of
 from ttrl.processes import PATIENCE, world
-from ttrl.rewards.functions import Reward
+from ttrl.rewards.functions import Reward, Traits
+from ttrl.rewards.voters import Panel
 
 if TYPE_CHECKING:
     from trl import GRPOConfig
@@ -49,7 +51,7 @@ class Recipe:
     size: int = 6  # of a group
     epochs: int = 3
     exact: bool = False  # take GRPO's expected gradient, in place of sampling it
-    consult: Sequence[str] = ()  # the parts of the wide vote
+    panel: Panel | None = None  # holds the vote before the steps. Without one, each pool votes at its visit
     revote: bool = False  # hold the wide vote anew in each epoch
     balance: bool = False
     preflight: bool = True
@@ -61,8 +63,8 @@ class Recipe:
     grpo: Mapping[str, Any] = field(default_factory=dict)  # fields of GRPOConfig, over the paper's
 
     @property
-    def is_wide(self) -> bool:
-        return self.exact or bool(self.consult)
+    def traits(self) -> Traits:
+        return traits_of(self.reward, Traits)
 
     @property
     def checkpointing(self) -> bool | None:
@@ -84,7 +86,7 @@ def build_arguments(recipe: Recipe, folder: Path) -> "GRPOConfig":
         "num_train_epochs": 1,  # the schedule holds every epoch
         "shuffle_dataset": False,
         "save_strategy": "no",  # checkpoints follow the guard's checks
-        "activation_checkpointing": False,  # done in `scoring`
+        "activation_checkpointing": False,  # done in `run_layers`
         "pad_to_multiple_of": None,
         "dataloader_pin_memory": False,
         "ddp_broadcast_buffers": False,

@@ -102,7 +102,7 @@ function showCheck() {
 }
 
 function save() {
-  const cell = (text) => `"${text.replace(/^(?='*(?:[\t\r]|\s*[=+\-@＝＋－＠]))/, "'").replaceAll('"', '""')}"`;
+  const cell = (text) => `"${text.replace(/^(?='*\s*[\t\r=+\-@＝＋－＠])/, "'").replaceAll('"', '""')}"`;
   load();
   // Up to the last check, every photo keeps its place in the draw. A row that is blank says that there is no answer.
   const reached = new Set(data.queue.slice(0, data.queue.findLastIndex(isDrawn) + 1));

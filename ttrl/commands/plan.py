@@ -1,0 +1,311 @@
+"""From the settings that were given to a plan with nothing left undecided. No weights are loaded here."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from ttrl.answers.choices import LETTERS
+from ttrl.commands.checks import check_evaluation, check_training
+from ttrl.commands.engines import is_local, offers, prompter_of
+from ttrl.commands.parsing import Settings
+from ttrl.commands.sources import AnyConfig, InMemory, load_data, starting_config
+from ttrl.config import EvalConfig, RunConfig, TrainConfig
+from ttrl.data.formats.cells import some_of
+from ttrl.data.load import read_digests
+from ttrl.data.scoring import is_correct
+from ttrl.data.types import Question, QuestionSet
+from ttrl.errors import CannotWork, UserError
+from ttrl.eval.methods import METHODS
+from ttrl.eval.methods import Traits as MethodTraits
+from ttrl.eval.selectors import SELECTORS
+from ttrl.models.adapter_folder import find_adapter
+from ttrl.models.adapters import check_base
+from ttrl.models.load import resolve_dtype
+from ttrl.models.paths import STANDARD, check_depth, parse_paths
+from ttrl.models.prompts import Prompter
+from ttrl.plugins import find_part, traits_of
+from ttrl.processes import from_main, world
+from ttrl.report.sheet import check_for_imageclef
+from ttrl.rewards.functions import REWARDS, Reward, bind
+from ttrl.rewards.functions import Traits as RewardTraits
+from ttrl.rewards.voters import VOTERS, Panel, Voter, VoterTraits
+from ttrl.rollouts.types import LABELLING_SIZE, Pool, Sampling
+from ttrl.rollouts.wording import Wording, can_be_named, spoken, suits_names
+from ttrl.runs.folder import refuse_if_used
+from ttrl.runs.records import as_resumed
+from ttrl.runs.state import read_state
+from ttrl.training.recipe import PAPER_RATE, SAMPLING_FIELDS, Recipe
+
+Value = TypeVar("Value")
+MEASURED_RATE, MEASURED_WIDTH = 1e-4, 1024  # the rate was measured on models up to this wide; see docs/results.md
+EXACT_TEMPERATURE = 1.0  # at 0.6, a vote that the model finds unlikely gives almost no gradient
+PAPER_EPOCHS, ENOUGH_STEPS = 3, 200
+PAPER_GROUP, PAPER_QUESTIONS, MOST_QUESTIONS = 6, 20, 256
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan(Generic[AnyConfig]):
+    command: Literal["train", "eval", "predict"]
+    config: AnyConfig  # with the derived values: what the run stores
+    stated: Collection[str]
+    data: QuestionSet
+    prompter: Prompter
+    memory: InMemory
+    wording: Wording
+    pool: Pool  # the screen adds its paths, if it is asked for
+    panel: Panel | None  # holds the wide vote. Without one, each question has its pool's majority
+
+    @property
+    def adapter(self) -> Path | None:
+        return find_adapter(self.config.adapter) if self.config.adapter else None
+
+
+def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig], Recipe]:
+    config, stated = starting_config(TrainConfig, "train", given)
+    reward = find_part(config.reward, "--reward", REWARDS)
+    traits, size, rotate = traits_of(reward, RewardTraits), config.n or PAPER_GROUP, _unless_given(config.rotate, True)
+    balance = _unless_given(config.balance, rotate)
+    config = replace(config, n=size, rotate=rotate, votes=config.votes or size, balance=balance)
+    check_training(config, traits)
+    if traits.frozen and not config.resume:
+        config = replace(config, gradient="sampled", consult="none")
+    config, data, prompter = _inputs(config, memory, tolerant=config.resume, with_digests=True)
+
+    # A reward that may look at more than the answer gets written replies, unless names are asked for.
+    config = _asking(config, stated, data, "auto" if traits.answer_only else "letters", not traits.needs_certainty)
+    is_papers = config.ask == "letters" and config.consult == "none"
+    config, panel = _voters(config, data.questions, traits.answer_only or traits == RewardTraits())
+    obstacle = _obstacle_to_exact(config, data.questions, traits)
+    if config.gradient == "exact" and obstacle:
+        raise UserError(f"--gradient exact needs {obstacle}.")
+    exact = config.gradient == "exact" or (config.gradient == "auto" and not obstacle and not is_papers)
+    is_wide = exact or bool(panel.voters)
+    if config.revote and not config.resume and not (traits.votes and is_wide):
+        raise UserError("--revote has no effect: this run holds no wide vote. A pool votes anew at every visit.")
+
+    available = len(data.questions) if config.score_on else len(data.questions) // 2
+    adapt = config.adapt or (min(MOST_QUESTIONS, max(PAPER_QUESTIONS, available)) if exact else PAPER_QUESTIONS)
+    processes = world().num_processes  # a step takes a question on each, so as many steps need more epochs
+    epochs = config.epochs or processes * (
+        min(PAPER_EPOCHS, math.ceil(ENOUGH_STEPS / adapt)) if exact else PAPER_EPOCHS
+    )
+    steps = math.ceil(min(adapt, len(data.questions)) * epochs / processes)
+    if processes > 1:
+        logger.warning(
+            "With %d processes a step covers %d questions: %d epochs make %d steps.", *[processes] * 2, epochs, steps
+        )
+    is_measured = exact and prompter.config.get_text_config().hidden_size <= MEASURED_WIDTH
+    rate = _unless_given(config.learning_rate, MEASURED_RATE if is_measured else PAPER_RATE)
+    recipe = Recipe(
+        _bound(reward, config, data),
+        size,
+        epochs,
+        exact,
+        panel if is_wide else None,
+        revote=config.revote and traits.votes and not traits.frozen,
+        balance=balance,
+        preflight=config.preflight,
+        guard=config.guard,
+        check_every=config.check_every or max(math.ceil(steps / 3), 20 if processes == 1 else 1),
+        temperature=_unless_given(config.temperature, EXACT_TEMPERATURE if exact else Sampling.temperature),
+        seed=config.seed,
+        wandb=config.wandb != "off",
+        grpo=config.grpo | {"learning_rate": rate},
+    )
+    config = replace(
+        config,
+        gradient="exact" if exact else "sampled",
+        adapt=adapt,
+        epochs=epochs,
+        check_every=recipe.check_every,
+        learning_rate=rate,
+        temperature=recipe.temperature,
+        lora_dropout=_unless_given(config.lora_dropout, 0.0 if exact else 0.05),
+    )
+    wording, pool = _wording(config, is_wide and traits.answer_only), _pool(config, config.votes or size)
+    return _checked(Plan("train", config, stated, data, prompter, memory, wording, pool, recipe.panel)), recipe
+
+
+def plan_evaluation(
+    command: Literal["eval", "predict"], given: Settings, memory: InMemory, has_folder: bool = True
+) -> Plan[EvalConfig]:
+    """The two commands differ in their defaults: a benchmark's, or the best labels."""
+    config, stated = starting_config(EvalConfig, command, given)
+    traits, for_labels = traits_of(find_part(config.method, "--method", METHODS), MethodTraits), command == "predict"
+    config = replace(
+        _sized_by_method(config, traits), rotate=_unless_given(config.rotate, for_labels and traits.varies)
+    )
+    if traits.reasoning is not None:
+        if "reasoning" in stated and config.reasoning not in (None, traits.reasoning):
+            how = "always" if traits.reasoning else "never"
+            raise UserError(f"--method {config.method} {how} reasons, so leave --reasoning out.")
+        config = replace(config, reasoning=traits.reasoning)
+    check_evaluation(config)
+    config, data, prompter = _inputs(config, memory, tolerant=config.resume or for_labels, with_digests=has_folder)
+    if config.imageclef:
+        check_for_imageclef(data)
+
+    config = _asking(config, stated, data, "auto" if for_labels else "letters", traits.ranks)
+    is_majority = find_part(config.selector, "--selector", SELECTORS) is SELECTORS["majority"]
+    if not is_majority and config.consult not in (None, "auto", "none"):
+        raise UserError("--consult widens the majority vote, so it cannot go with another --selector.")
+    by_default = for_labels or (config.ask == "names" and not traits.greedy) or config.consult == "auto"
+    config, panel = _voters(config, data.questions, by_default and is_majority)
+    is_wide = bool(panel.voters) or (for_labels and traits.ranks and is_majority)
+    wording, pool = _wording(config, is_wide and traits.ranks), _pool(config, config.n or 1)
+    return _checked(Plan(command, config, stated, data, prompter, memory, wording, pool, panel if is_wide else None))
+
+
+def _unless_given(value: Value | None, derived: Value) -> Value:
+    return derived if value is None else value
+
+
+def _inputs(
+    config: AnyConfig, memory: InMemory, tolerant: bool, with_digests: bool
+) -> tuple[AnyConfig, QuestionSet, Prompter]:
+    if output := config.output and Path(config.output).expanduser():
+        from_main(lambda: refuse_if_used(output, config.resume))
+    config, data = load_data(config, memory.data, tolerant)
+    if with_digests:
+        read_digests(data)
+    if output and config.resume:
+        data = as_resumed(data, output, read_state(output).notes.lost)
+    if len(data.unreadable) == len(data.questions):
+        raise UserError(f"None of the images can be read: {next(iter(data.unreadable.values()))}.")
+    logger.info("%s%s", "This is the demo, on generated shapes. " * (config.data == "demo"), data.description)
+
+    adapter, dtype = (
+        find_adapter(config.adapter) if config.adapter else None,
+        resolve_dtype(config.dtype, world().device),
+    )
+    if adapter:
+        check_base(adapter, config.model)
+    if model := memory.model:
+        dtype = str(model.module.dtype).removeprefix("torch.")
+        if config.dtype not in ("auto", dtype) or config.quantize or not is_local(config):
+            raise UserError("A loaded model is used as it is, so dtype, quantize and engine cannot change it.")
+        if adapter and model.has_adapter:
+            raise UserError("The loaded model has an adapter already, so it cannot take adapter= too.")
+    config = replace(config, dtype=cast(Any, dtype if dtype in ("float32", "bfloat16") else "auto"))
+    return config, data, prompter_of(config, model, memory.processor, adapter)
+
+
+def _sized_by_method(config: EvalConfig, traits: MethodTraits) -> EvalConfig:
+    size, descriptions, chains = config.n, config.descriptions, config.chains
+    fixed = 1 if traits.greedy else None
+    if traits.descriptions:
+        chains = chains if traits.chains else 1
+        if size and not descriptions:
+            descriptions = max(1, size // chains) if chains else math.gcd(size, traits.descriptions)
+        descriptions = descriptions or traits.descriptions
+        chains = chains or (max(1, size // descriptions) if size else traits.chains or 1)
+        fixed = fixed or descriptions * chains
+    if fixed and size not in (None, fixed):
+        how = "gives one reply" if traits.greedy else f"makes {descriptions} descriptions x {chains} chains"
+        raise UserError(f"--method {config.method} {how}, so --n cannot be {size}.")
+    temperature, chains = (
+        _unless_given(config.temperature, Sampling.temperature),
+        chains if traits.chains else config.chains or 4,
+    )
+    return replace(
+        config, n=fixed or size or LABELLING_SIZE, temperature=temperature, descriptions=descriptions, chains=chains
+    )
+
+
+def _can_rank(config: RunConfig) -> bool:
+    return offers(config).ranks and not (config.reasoning or config.thinking or config.reader)
+
+
+def _asking(
+    config: AnyConfig, stated: Collection[str], data: QuestionSet, default: str, can_do_with_ranks: bool
+) -> AnyConfig:
+    wants_names = config.ask == "names" and "ask" in stated
+    config = replace(config, reasoning=_unless_given(config.reasoning, data.needs_reasoning and not wants_names))
+    closed = [question for question in data.questions if question.choices]
+    longest = max((len(question.choices) for question in closed), default=0)
+    obstacle = None
+    if not offers(config).ranks:
+        obstacle = f"the engine {config.engine} cannot rank replies"
+    elif not (can_do_with_ranks and _can_rank(config)):
+        obstacle = (
+            "names are ranked, and this run needs written replies (--reasoning, --thinking, --reader or its method)"
+        )
+    elif not any(map(can_be_named, closed)):
+        obstacle = "no question has options that make sense outside a list"
+    if longest > len(LETTERS) and (obstacle or (config.ask == "letters" and "ask" in stated)):
+        reason = obstacle or "--ask letters was given"
+        raise UserError(f"A list has at most {len(LETTERS)} options, so {longest} must be asked by name; but {reason}.")
+    if wants_names and obstacle:
+        raise UserError(f"--ask names cannot work: {obstacle}.")
+    ask = config.ask or default
+    if ask == "auto":
+        lists = {frozenset(choices) for choices in {question.choices for question in closed}}
+        is_class_list = len(lists) == 1 and (len(closed) > 1 or config.choices)
+        ask = "names" if is_class_list and all(map(suits_names, closed)) else "letters"
+    return replace(config, ask="names" if not obstacle and (ask == "names" or longest > len(LETTERS)) else "letters")
+
+
+def _voters(config: AnyConfig, questions: Sequence[Question], by_default: bool) -> tuple[AnyConfig, Panel]:
+    """Those that apply to some question. `auto` stands for the built-in ones, if the run has them `by_default`."""
+
+    def is_offered(voter: Voter) -> bool:
+        return getattr(offers(config), traits_of(voter, VoterTraits).needs or "", True)
+
+    listed = ",".join(config.consult) if isinstance(config.consult, list) else config.consult or "auto"
+    names = [name for name in map(str.strip, listed.split(",")) if name not in ("", "none")]
+    has_defaults = "auto" in names and (by_default or names[1:]) and not config.reader
+    voters = {name: voter for name, voter in VOTERS.items() if name in names or (has_defaults and is_offered(voter))}
+    voters |= {name: find_part(name, "--consult", VOTERS) for name in names if name != "auto"}
+    for name, voter in voters.items():
+        if not is_offered(voter):
+            raise UserError(f"--consult {name} needs what the engine {config.engine} does not give. Use transformers.")
+    panel = Panel(voters, _wording(config, closed=False), questions)
+    panel.voters = {name: voters[name] for name in panel.used(questions)}
+    return replace(config, consult=",".join(panel.voters) or "none"), panel
+
+
+def _obstacle_to_exact(config: TrainConfig, questions: Sequence[Question], traits: RewardTraits) -> str | None:
+    needs = {
+        "every question to have options": all(question.choices for question in questions),
+        "direct answers, without --reasoning, --thinking or --reader": _can_rank(config),
+        "a reward that declares answer_only": traits.answer_only,
+        **{f"--grpo.{name} to be left out": False for name in config.grpo if name.startswith(SAMPLING_FIELDS)},
+    }
+    return next((need for need, is_met in needs.items() if not is_met), None)
+
+
+def _bound(reward: Callable[..., Any], config: TrainConfig, data: QuestionSet) -> Reward:
+    """The one place where gold answers can reach training. The run is then marked as a control."""
+
+    def is_gold(question: Question, answer: str | None) -> bool:
+        if question.id not in data.key:
+            raise CannotWork(f"--reward {config.reward} needs answers, and question {question.id} has none.")
+        return is_correct(answer, data.key[question.id])
+
+    if "is_gold" in traits_of(reward, RewardTraits).takes and not data.key:
+        is_gold(data.questions[0], None)
+    return bind(reward, min_agreement=config.min_agreement, is_gold=is_gold)
+
+
+def _wording(config: RunConfig, closed: bool) -> Wording:
+    is_named, is_closed = config.ask == "names", closed and _can_rank(config)
+    return Wording(bool(config.reasoning), config.max_new_tokens, not config.thinking, is_named, is_closed)
+
+
+def _pool(config: RunConfig, size: int) -> Pool:
+    paths = [STANDARD] if config.paths == "auto" else parse_paths(config.paths, config.reuse, config.tokens)
+    return Pool(size, paths, Sampling(config.temperature or 0.0, config.top_k, config.top_p), bool(config.rotate))
+
+
+def _checked(plan: Plan[AnyConfig]) -> Plan[AnyConfig]:
+    data, wording = plan.data, plan.wording
+    check_depth(plan.pool.paths, plan.prompter.layer_count)
+    plan.prompter.check((q.id, wording.chat(q)) for q in data.questions if q.id not in data.unreadable)
+    if first := next((question for question in data.questions if question.choices), None):
+        names = list(map(spoken, first.choices)) if wording.by_name(first) else first.choices
+        logger.info("Options are asked by %s: %s.", plan.config.ask, some_of([repr(name[:80]) for name in names], 8))
+    return plan

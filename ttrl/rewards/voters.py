@@ -1,0 +1,208 @@
+"""Voters: questions and their candidates in, a log-score for each candidate out. And the holding of a vote."""
+
+import base64
+import copy
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy
+from scipy.special import log_softmax
+
+from ttrl.data.types import Question
+from ttrl.errors import UserError
+from ttrl.journal import EVIDENCE, Batches, Row, Work
+from ttrl.models.paths import STANDARD, LayerPath
+from ttrl.models.prompts import plain_picture
+from ttrl.plugins import declares, traits_of
+from ttrl.processes import from_main
+from ttrl.rewards.combine import BLANK, CAPTION, LEAST_CAPTIONS, LEAST_NEIGHBOURHOOD, NAMES, NEIGHBOURS, POOL, combine
+from ttrl.rewards.vote import Vote, majority_vote
+from ttrl.rollouts.policy import Policy
+from ttrl.rollouts.types import Rollout
+from ttrl.rollouts.wording import BY_NAME, OptionPrompt, Wording, caption_prompt, option_prompt, suits_names
+
+Scores = Iterable[Any]  # for each question: its candidates' log-scores, or None from a voter that cannot help
+Voter = Callable[..., Scores]
+Candidates = Sequence[tuple[str, ...]]
+_LEAST_REPEATS = 5
+_BLANKS, _BLANK_SIDE = ("white", "grey", "black"), 448
+_UNSEEN = 0.25  # the votes that an option is given for not having been drawn
+_LOWEST = -100.0  # below a voter's best score: what stands for minus infinity
+
+
+@dataclass(frozen=True)
+class VoterTraits:
+    applies: Callable[["Panel", Question], bool] = lambda panel, question: True  # judged before any model is loaded
+    needs: str | None = None  # of the engine's `Offers`
+    takes_panel: bool = False  # as a third argument. Its `policy` is the model
+    gives_looks: bool = False  # a vector for each question, in place of scores
+
+
+voter = declares(VoterTraits)
+
+
+class Panel:
+    """The voters on a set of questions. Each is asked only where it applies."""
+
+    policy: Policy
+
+    def __init__(self, voters: Mapping[str, Voter], wording: Wording, questions: Sequence[Question]) -> None:
+        self.voters, self.wording = voters, wording
+        self.repeats = Counter(question.text for question in questions if question.images and question.choices)
+        self.pools: dict[str, Sequence[Rollout]] = {}
+        self._blanks: dict[object, dict[object, float]] = {}
+
+    def asks(self, name: str, question: Question) -> bool:
+        is_seated = name in self.voters and bool(question.choices)
+        return is_seated and traits_of(self.voters[name], VoterTraits).applies(self, question)
+
+    def used(self, questions: Sequence[Question]) -> list[str]:
+        return [name for name in self.voters if any(self.asks(name, question) for question in questions)]
+
+    def on(self, policy: Policy) -> "Panel":
+        """It remembers the blank pictures, so seat it anew when the weights change."""
+        seated = copy.copy(self)
+        seated.policy, seated._blanks = policy, {}
+        return seated
+
+    def poll(
+        self, phase: str, questions: Sequence[Question], draw: Callable[[], Sequence[Sequence[Rollout]]]
+    ) -> list[Row]:
+        """A row of evidence.jsonl for each question, whose pool `draw` gives.
+
+        The voters' results are read only after that, so one pass over an image serves them all.
+        """
+        asked = {name: [question for question in questions if self.asks(name, question)] for name in self.voters}
+        scores = {name: self._ask(name, some) for name, some in asked.items() if some}
+        self.pools = dict(zip((question.id for question in questions), draw(), strict=True))
+        said = {q.id: {POOL: self._pool(q)} for q in questions if q.choices and self.pools[q.id]}
+        for name, given in scores.items():
+            for question, values in _checked(name, self.voters[name], asked[name], given):
+                said.get(question.id, {})[name] = values
+        stored = {name: {voter: _to_text(values) for voter, values in voters.items()} for name, voters in said.items()}
+        return [{"question_id": q.id, "phase": phase, "said": stored.get(q.id, {})} for q in questions]
+
+    def _ask(self, name: str, questions: Sequence[Question]) -> Scores:
+        function = self.voters[name]
+        return function(
+            questions, [q.choices for q in questions], *[self] * traits_of(function, VoterTraits).takes_panel
+        )
+
+    def _pool(self, question: Question) -> numpy.ndarray:
+        pool = self.pools[question.id]
+        ranked = numpy.array(list({(r.path, r.shift): r.option_logprobs for r in pool if r.option_logprobs}.values()))
+        if not len(ranked):
+            shares = majority_vote(pool).shares
+            return numpy.log([shares.get(letter, 0.0) + _UNSEEN / len(pool) for letter in question.letters])
+        # A mean of logarithms: over the orders, a liking for one position then cancels.
+        return (ranked if self.wording.by_name(question) else log_softmax(ranked, axis=1)).mean(0)
+
+    def on_blanks(self, question: Question, prompt: OptionPrompt, paths: Sequence[LayerPath]) -> numpy.ndarray:
+        """Each option's mean log-probability with blank pictures in place of the question's."""
+        options, count = prompt.by_option(), len(question.images)
+        known = [self._blanks.setdefault((replace(prompt.chat, images=()), count, path), {}) for path in paths]
+        if any(option not in values for values in known for option in options):
+            chats = {
+                c: replace(prompt.chat, images=(plain_picture(c, _BLANK_SIDE, _BLANK_SIDE),) * count) for c in _BLANKS
+            }
+            blanks = [(replace(question, id=f"<{c}>"), replace(prompt, chat=chat)) for c, chat in chats.items()]
+            asked = [[self.policy.rank(*blank, path) for blank in blanks] for path in paths]
+            for values, results in zip(known, asked, strict=True):
+                values.update(zip(options, numpy.mean([result() for result in results], 0).tolist(), strict=True))
+        return numpy.mean([[values[option] for option in options] for values in known], axis=0)
+
+
+def _checked(
+    name: str, function: Voter, questions: Sequence[Question], given: Scores
+) -> Iterator[tuple[Question, Any]]:
+    rows = list(given) if isinstance(given, Iterable) else []
+    if len(rows) != len(questions):
+        raise UserError(f"The voter {name} must give scores, or None, for each of {len(questions)} questions.")
+    for question, row in zip(questions, rows, strict=True):
+        if row is None:
+            continue
+        values = numpy.array(row.tolist() if hasattr(row, "tolist") else row, float)
+        if not traits_of(function, VoterTraits).gives_looks:
+            if values.shape != (len(question.choices),) or not numpy.isfinite(values.max()):
+                raise UserError(
+                    f"The voter {name} must give {len(question.choices)} log-scores for {question.id}, not {row}."
+                )
+            values = numpy.nan_to_num(values, neginf=values.max() + _LOWEST)
+        yield question, values
+
+
+def _to_text(values: numpy.ndarray) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def hold_vote(
+    questions: Sequence[Question], poll: Work, batches: Batches, counter: str, *phases: Collection[str]
+) -> list[dict[str, Vote]]:
+    """Gathers what the voters say, saving as it goes, and concludes a vote from the evidence of each of `phases`."""
+
+    def conclude(wanted: Collection[str]) -> dict[str, Vote]:
+        rows = (row for row in batches.journal.read(EVIDENCE) if row["phase"] in wanted and row["said"])
+        texts = {row["question_id"]: row["said"].items() for row in rows}
+        said = {name: {v: numpy.frombuffer(base64.b64decode(t), "<f4") for v, t in row} for name, row in texts.items()}
+        return combine(questions, said)
+
+    batches.run(counter, questions, poll)
+    return from_main(lambda: list(map(conclude, phases)))
+
+
+def _by_name(panel: Panel, question: Question) -> OptionPrompt:
+    return option_prompt(panel.policy.engine.prompter, BY_NAME, question)
+
+
+def _is_lettered(panel: Panel, question: Question) -> bool:
+    return bool(question.images) and not panel.wording.by_name(question) and suits_names(question)
+
+
+@voter(applies=_is_lettered, needs="ranks", takes_panel=True)
+def names(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
+    """Each option as the whole reply, for a question that is asked by letter."""
+    results = [panel.policy.rank(question, _by_name(panel, question)) for question in questions]
+    return (result() for result in results)
+
+
+def _has_captions(panel: Panel, question: Question) -> bool:
+    has_names = panel.wording.by_name(question) or panel.asks(NAMES, question)
+    return bool(question.images) and has_names and panel.repeats[question.text] >= LEAST_CAPTIONS
+
+
+@voter(applies=_has_captions, needs="ranks", takes_panel=True)
+def caption(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
+    """Each option as the subject of a caption, less the same on blank pictures."""
+    prompts = {question: caption_prompt(panel.policy.engine.prompter, question) for question in questions}
+    results = {question: panel.policy.rank(question, prompt) for question, prompt in prompts.items()}
+    return (result() - panel.on_blanks(q, prompts[q], [STANDARD]) for q, result in results.items())
+
+
+def _has_a_blank(panel: Panel, question: Question) -> bool:
+    # A question of its own may hold the answer in its words, and the blank picture would take that out too.
+    is_repeated = panel.repeats[question.text] >= min(_LEAST_REPEATS, panel.repeats.total())
+    return bool(question.images) and (panel.asks(NAMES, question) or (panel.wording.by_name(question) and is_repeated))
+
+
+@voter(applies=_has_a_blank, needs="ranks", takes_panel=True)
+def blank(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
+    """What each name scores without the picture, which is taken out: contextual calibration."""
+    for question in questions:
+        pool = [] if panel.asks(NAMES, question) else panel.pools[question.id]
+        paths = list(dict.fromkeys(rollout.request.path for rollout in pool if rollout.request))
+        yield panel.on_blanks(question, _by_name(panel, question), paths or [STANDARD])
+
+
+def _has_neighbours(panel: Panel, question: Question) -> bool:
+    return bool(question.images) and suits_names(question) and panel.repeats[question.text] >= LEAST_NEIGHBOURHOOD
+
+
+@voter(applies=_has_neighbours, needs="embeds", takes_panel=True, gives_looks=True)
+def neighbours(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
+    """How each photo looks to the vision tower, for label propagation."""
+    return map(panel.policy.engine.embed, questions)
+
+
+VOTERS: dict[str, Voter] = {NAMES: names, CAPTION: caption, BLANK: blank, NEIGHBOURS: neighbours}

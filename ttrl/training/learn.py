@@ -1,0 +1,146 @@
+"""Questions and a recipe in; an adapter and an outcome out."""
+
+import copy
+import functools
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from ttrl.data.types import Question
+from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Batches, Journal, Outcome, Rows
+from ttrl.models.load import LoadedModel
+from ttrl.predictions import decision, name_of
+from ttrl.processes import from_main, world
+from ttrl.rewards.combine import NAMES
+from ttrl.rewards.favourite import Favourites
+from ttrl.rewards.vote import Vote
+from ttrl.rewards.voters import Panel, hold_vote
+from ttrl.rollouts.policy import LogProbs
+from ttrl.rollouts.types import GREEDY, LABELLING_SIZE, Variant
+from ttrl.training.callback import GuardCallback
+from ttrl.training.guard import PROBE_QUESTIONS, Vitals, probe
+from ttrl.training.loop import SURVEY, Loop, schedule
+from ttrl.training.preflight import preflight
+from ttrl.training.recipe import build_arguments, visit_count
+from ttrl.training.trainers import ExactTrainer, SampledTrainer
+
+CHECKPOINTS = "checkpoints"
+_CURVE = ("step", "reward", "agreement", "unreadable", "kl")
+logger = logging.getLogger(__name__)
+
+
+def learn(
+    model: LoadedModel, loop: Loop, questions: Sequence[Question], batches: Batches, publish: Callable[[], None]
+) -> Outcome:
+    """Trains the adapter that `model` has, from wherever the journal stands. `publish` is called as it changes."""
+    recipe, journal, wording = loop.recipe, batches.journal, loop.policy.wording
+    arguments = build_arguments(recipe, journal.path / CHECKPOINTS)
+    visits = schedule(questions, visit_count(arguments, len(questions), recipe.epochs), recipe.seed)
+    if recipe.balance:
+        in_one_order = [q for q in questions if not (wording.by_name(q) or (loop.pool.rotate and q.can_rotate))]
+        loop.favourites = Favourites(in_one_order, copy.deepcopy(journal.progress.favourites))
+
+    def progress() -> dict[str, Any]:
+        favourites = copy.deepcopy(loop.favourites.state) if loop.favourites else None
+        votes = {name: vote.shares for name, vote in loop.votes.items()} if recipe.panel else None
+        return {
+            "favourites": favourites,
+            "votes": votes,
+            "vote_epoch": loop.vote_epoch,
+            "lost": batches.lost_anywhere(),
+        }
+
+    panel = recipe.panel and Panel(recipe.panel.voters, wording, questions)
+    if panel:
+        with journal.timing("vote"):
+            if journal.progress.votes is None:
+                loop.hold_vote(questions, panel.on(loop.initial), 0, batches)
+                journal.commit(**progress())
+            # As stored, so that a resumed run has the very same.
+            loop.votes = {name: Vote.of(shares) for name, shares in (journal.progress.votes or {}).items()}
+            loop.vote_epoch, loop.start = journal.progress.vote_epoch, from_main(lambda: _starts(journal))
+    if recipe.preflight and not journal.progress.preflight:
+        with journal.timing("preflight"):
+            found = preflight(loop, visits, wording.names or bool(panel and NAMES in panel.voters))
+        journal.commit(preflight=asdict(found), **progress())
+
+    def on_visit(epoch: int) -> None:
+        if panel and recipe.revote and epoch > loop.vote_epoch:
+            loop.hold_vote(questions, panel.on(loop.policy), epoch, replace(batches, journal=Journal(journal.path)))
+            loop.votes = {name: Vote.of(vote.shares) for name, vote in loop.votes.items()}
+
+    record = partial(journal.append, ROLLOUTS)
+    trainer = (ExactTrainer if recipe.exact else SampledTrainer)(model, arguments, loop, visits, record, on_visit)
+    guard = GuardCallback(
+        trainer,
+        journal,
+        recipe.check_every,
+        partial(_probe, loop, questions, _commonest(loop, questions)),
+        publish,
+        progress,
+    )
+    with journal.timing("train"):
+        failed = guard.train()
+    model.module.eval()
+    history = [entry for entry in trainer.state.log_history if "agreement" in entry]
+    curve = [{name: _finite(entry.get(name)) for name in _CURVE} for entry in history]
+    counts = len(questions), world().num_processes, trainer.state.global_step, guard.updates, guard.kept_step
+    return Outcome(*counts, guard.stop_reason, guard.checks, curve, failed)
+
+
+def _starts(journal: Journal) -> dict[tuple[str, int], LogProbs]:
+    rows = journal.read(EVIDENCE)
+    return {(row["question_id"], shift): tuple(values) for row in rows for shift, values in row.get("orders", ())}
+
+
+def _probe(loop: Loop, questions: Sequence[Question], commonest: float, step: int) -> Vitals | None:
+    if not loop.recipe.guard:  # one token still shows whether the logits are finite
+        probe(replace(loop.policy, wording=replace(loop.policy.wording, max_new_tokens=1)), questions[: min(step, 1)])
+        return None
+    vitals = probe(loop.policy if step else loop.initial, questions)
+    # Where the first vote finds one class commonest, learning that is no collapse.
+    return vitals if step else replace(vitals, top_answer=max(vitals.top_answer, commonest))
+
+
+def _commonest(loop: Loop, questions: Sequence[Question]) -> float:
+    voted = [question for question in questions[:PROBE_QUESTIONS] if question.id in loop.votes]
+    winners = Counter(name_of(question, loop.votes[question.id].winner) for question in voted)
+    return max(winners.values(), default=0) / max(1, len(voted))
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def before_and_after(loop: Loop, questions: Sequence[Question], voting: Collection[str], batches: Batches) -> None:
+    """Each question's answer from the untrained model and from the adapter. The former also votes on `voting`."""
+    panel, greedy, journal = loop.recipe.panel, [Variant(sampling=GREEDY)], batches.journal
+    old, new = (panel and panel.on(policy) for policy in (loop.initial, loop.policy))
+    labelling = replace(loop.pool, size=max(LABELLING_SIZE, loop.pool.size), rotate=True)  # as `predict` has it
+
+    def work(share: Sequence[Question]) -> Rows:
+        """Both sides in one pass, so that each image is encoded once however small the cache."""
+        untrained = [loop.pool.variants(q) if q.id in voting else [] for q in share]
+        trained = [labelling.variants(q) if panel and loop.policy.wording.ranks(q) else [] for q in share]
+        before = functools.cache(lambda: loop.initial.sample(share, [greedy + more for more in untrained]))
+        after = functools.cache(lambda: loop.policy.sample(share, [greedy + more for more in trained]))
+        rows: Rows = {ROLLOUTS: []}
+        if old and new:
+            voted = [at for at, question in enumerate(share) if question.id in voting]
+            rows[EVIDENCE] = old.poll("vote", [share[at] for at in voted], lambda: [before()[at] for at in voted])
+            rows[EVIDENCE] += new.poll("after", share, lambda: [pool[1:] or pool for pool in after()])
+        for (first, *votes), (last, *_) in zip(before(), after(), strict=True):
+            phases = [("before", first), *(("vote", rollout) for rollout in votes), ("after", last)]
+            rows[ROLLOUTS] += [replace(rollout, phase=phase).to_row() for phase, rollout in phases]
+        return rows
+
+    with journal.timing("rollouts"):
+        untrained, trained = hold_vote(questions, work, batches, "scored", [SURVEY, "vote"] * bool(voting), ["after"])
+    leading = {name: decision(None, vote.shares)["shares"] for name, vote in untrained.items()}
+    rows = ({"question_id": n, **decision(v.winner, v.shares), "untrained": leading.get(n)} for n, v in trained.items())
+    if panel:
+        journal.rewrite(PREDICTIONS, rows)
