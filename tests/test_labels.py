@@ -221,7 +221,7 @@ def test_by_simulation_the_intervals_cover_whatever_the_user_picks(fixed, broken
             for at, phase in enumerate(("before", "after"))
         }
         labels = {name: {"answer": pool[0].answer} for name, pool in phases["after"].items()}
-        records = SimpleNamespace(phases=phases, predictions=labels, held_out=names, answers={})
+        records = SimpleNamespace(phases=phases, predictions=labels, held_out=names, answers={}, learnt=set())
         doubtful = [name for name in names if labels[name]["answer"] != "A"][:15]
         records.answers = {name: {"answer": "A", "drawn": "picked"} for name in doubtful}
         records.answers |= {name: {"answer": "A", "drawn": "random"} for name in answers.check_queue(records)[:40]}

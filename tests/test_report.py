@@ -250,3 +250,11 @@ def test_five_thousand_questions_are_shown_a_page_at_a_time(quick, checkpoint, o
     page.fill("#search", "number 4999")
     expect(page.locator(".card")).to_have_count(1)
     assert json.loads(Path("run/summary.json").read_text())["questions"] == 5000
+
+
+def test_check_can_say_none_of_these(labelled, open_report):
+    page = open_report("run")
+    check(page, "n1")
+    checks, rows = save_and_rescore(page, "run", "checked")
+    assert checks["sampled"] == 2 and checks["accuracy"] <= 0.5
+    assert [row["note"] for row in rows.values() if row["answer"] == "none of these"] == ["corrected"]

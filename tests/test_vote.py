@@ -123,9 +123,12 @@ def test_the_search_in_slices_finds_the_true_nearest_and_blocks_bound_it(monkeyp
     monkeypatch.setattr(neighbours, "_ROWS_AT_ONCE", 7)
     looks = numpy.random.default_rng(0).normal(3, 1, (50, 6))
     unit = (looks - looks.mean(0)) / numpy.linalg.norm(looks - looks.mean(0), axis=1, keepdims=True)
-    assert (numpy.sort(neighbours.nearest(looks, 4)) == numpy.sort((-unit @ unit.T).argsort()[:, 1:5])).all()
+    assert (
+        numpy.sort(neighbours.nearest(neighbours.joined({"pool": looks}), 4))
+        == numpy.sort((-unit @ unit.T).argsort()[:, 1:5])
+    ).all()
     monkeypatch.setattr(neighbours, "_BLOCK", 20)
-    found = neighbours.nearest(looks, 4)
+    found = neighbours.nearest(neighbours.joined({"pool": looks}), 4)
     assert (found != numpy.arange(50)[:, None]).all() and (unit[:, None] * unit[found]).sum(-1).mean() > 0.3
 
 
@@ -195,7 +198,7 @@ def test_a_vote_keeps_every_share_and_what_each_voter_said():
     said = {"pool": -numpy.arange(40) / 10, "mine": numpy.eye(40)[7] * 3}
     vote = combine(photos(1, choices=names), {"0": said})["0"]
     assert (vote.winner, vote.best(vote.voters["pool"]), len(vote.shares)) == ("H", "A", 40)
-    assert vote.agreement == pytest.approx(softmax(said["pool"] + said["mine"])[7])
+    assert vote.agreement == pytest.approx(softmax(sum(vote.weights[voter] * said[voter] for voter in said))[7])
 
 
 def test_one_pass_over_a_photo_serves_every_voter(small, monkeypatch):

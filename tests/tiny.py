@@ -129,7 +129,24 @@ def _text_only():
     return tokenizer, hf.LlamaConfig(**_text(tokenizer))
 
 
+def _contrastive(family):
+    tokenizer = make_tokenizer("<eos>", [], model_input_names=["input_ids"])
+    text = _VISION | {"vocab_size": len(tokenizer), "max_position_embeddings": 32, "bos_token_id": 0, "eos_token_id": 1}
+    config = hf.AutoConfig.for_model(
+        family, text_config=text, vision_config=_VISION | {"image_size": 32, "patch_size": 8}
+    )
+    if family == "clip":
+        return hf.CLIPProcessor(hf.CLIPImageProcessor(size=32, crop_size=32), tokenizer), config
+    return hf.SiglipProcessor(hf.SiglipImageProcessor(size={"height": 32, "width": 32}), tokenizer), config
+
+
 def build(family, folder):
+    if family in ("siglip", "clip"):
+        processor, config = _contrastive(family)
+        torch.manual_seed(0)
+        hf.AutoModel.from_config(config).save_pretrained(folder)
+        processor.save_pretrained(folder)
+        return
     if family.startswith("qwen"):
         processor, config = _qwen(family)
     elif family.startswith("smolvlm"):

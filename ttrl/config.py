@@ -29,7 +29,7 @@ class ModelConfig:
     """The model.
 
     Args:
-        model: A Hub id or a folder. An adapter brings its own.
+        model: A Hub id or a folder. An adapter brings its own. predict also takes a contrastive model.
         adapter: A LoRA adapter to start from: its folder, its run folder or a Hub id.
         dtype: auto is bfloat16 where the hardware has it, else float32.
         quantize: Load the decoder in 4 bits (QLoRA).
@@ -64,6 +64,10 @@ class PoolConfig:
             share one list. Default: auto, but letters in eval.
         consult: Voters besides the pool: auto, none, or some of names,caption,blank,neighbours,module:function.
             Default: auto, but none for letters in eval.
+        teacher: A further voter, and may repeat: a contrastive model such as SigLIP, another VLM, a sheet of labels, or
+            module:function. The run is then not label-free.
+        teacher_url: An OpenAI-compatible server that holds the last teacher. Your photos are sent there.
+        answers: A file of answers that you checked, such as the one that the report saves. The vote learns from them.
         rollouts: Where a pool's variety comes from: sampling alone, or reused layers too.
         n: Rollouts for each question; also -n, for torchrun. Default: 6 in training, else 9.
         paths: Layer paths for arch: auto, paper, or a list such as 6:8x2,9:11x4@0.5.
@@ -92,6 +96,9 @@ class PoolConfig:
     reasoning: bool | None = None
     max_new_tokens: int | None = None
     reader: str | None = None
+    teacher: str | list[str] | None = None
+    teacher_url: str | None = None
+    answers: str | None = None
 
 
 @dataclass

@@ -43,6 +43,9 @@ class Progress:
     control: str | None = None  # for a control run, what set its rewards
     greedy: bool = False  # the method gives one reply, not a pool
     consulted: list[str] | None = None  # by the vote that was trained on
+    teachers: dict[str, str] = field(default_factory=dict)  # what each is, in words that are fit to publish
+    inherited: list[str] = field(default_factory=list)  # what taught the adapter that the run starts from
+    learnt: list[str] = field(default_factory=list)  # the questions whose answers from the user were trained on
     rescored_from: str | None = None
     adapt: list[str] | None = None
     held_out: list[str] | None = None
@@ -121,17 +124,17 @@ class Batches:
         self.lost.update(gather(list(self.lost.items())))
         return dict(self.lost)
 
-    def run(self, counter: str, questions: Sequence[Question], work: Work) -> None:
+    def run(self, counter: str | None, questions: Sequence[Question], work: Work) -> None:
         """`counter` is the field of the progress that counts them, so that a resumed run skips what was saved.
 
         A lost question leaves no rows, and a resumed run tries it again.
         """
         journal, size = self.journal, self.size * world().num_processes
-        done = getattr(journal.progress, counter)
+        done = getattr(journal.progress, counter) if counter else 0
         again = [q for q in questions[:done] if q.id in journal.progress.lost and q.id not in self.lost]
         if not (left := [*again, *questions[done:]]):
             return
-        with journal.meter("Voting" if counter == "surveyed" else "Scoring", len(questions), done - len(again)) as bar:
+        with journal.meter("Scoring" if counter == "scored" else "Voting", len(questions), done - len(again)) as bar:
             for start in range(0, len(left), size):
                 batch = left[start : start + size]
                 results, lost = spread(lambda share: [work(share)], batch), self.lost_anywhere()
@@ -142,5 +145,7 @@ class Batches:
                 asked = {question.id for question in batch}
                 still_lost = {name: why for name, why in journal.progress.lost.items() if name not in asked}
                 still_lost |= {name: why for name, why in lost.items() if name in asked}
-                journal.commit(**{counter: done + max(0, start + len(batch) - len(again))}, lost=still_lost)
+                journal.commit(
+                    **{counter: done + max(0, start + len(batch) - len(again)), "lost": still_lost} if counter else {}
+                )
                 bar.update(len(batch))

@@ -1,6 +1,7 @@
 """When two answers are the same."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -86,3 +87,9 @@ def _without_conflicts(same_value: list[str]) -> Iterable[list[str]]:
     for answer in same_value:
         groups[tuple(marks[answer] for marks in disputed)].append(answer)
     return groups.values()
+
+
+def loosely(name: str) -> str:
+    """One spelling for `Blue_Jay`, `blue-jay` and `blue jay.`, which keeps `-5` apart from `5`."""
+    spaced = re.sub(r"_|(?<=[^\W\d])[-‐–](?=[^\W\d])", " ", unicodedata.normalize("NFC", name).casefold())
+    return " ".join(spaced.replace("’", "'").split()).removesuffix(".")

@@ -34,6 +34,8 @@ class _FromPython:
     adapter: Location | None = None
     output: Location | None = None
     image_root: Location | None = None
+    answers: Location | None = None
+    teacher: Location | Sequence[Location] | None = None
     quiet: bool = False
 
 

@@ -52,7 +52,11 @@ def check_training(config: TrainConfig, traits: RewardTraits) -> None:
                 raise UserError(f"--grpo.{name} does not apply here: {reason}.")
     if (config.n or 0) < 2 or (config.votes or 0) < (config.n or 0):
         raise UserError("GRPO compares the rollouts of a group: --n must be at least 2, and --votes at least --n.")
-    if traits.frozen and not config.resume and (config.gradient == "exact" or config.consult not in (None, "none")):
+    if (
+        traits.frozen
+        and not config.resume
+        and (config.gradient == "exact" or config.consult not in (None, "none") or config.teacher)
+    ):
         raise UserError("A wide vote is frozen already, so --reward frozen would be majority. Leave it out.")
     if "is_gold" in traits.takes and not traits.control:
         raise UserError("A reward that takes is_gold must declare that it is a control.")
@@ -72,8 +76,8 @@ def check_evaluation(config: EvalConfig) -> None:
         raise UserError("--early_stop needs --method sc.")
     if config.k and config.k > (config.n or 0) and not traits.open_ended:
         raise UserError(f"--k {config.k} is more than the {config.n} rollouts of a pool.")
-    if config.imageclef and config.repair == "none":
-        raise UserError("--imageclef needs a letter for every question, so --repair cannot be none.")
+    if config.imageclef and (config.repair == "none" or config.otherwise):
+        raise UserError("--imageclef needs a letter for every question, so leave out --repair none and --otherwise.")
     if config.prm_system_prompt and not Path(config.prm_system_prompt).expanduser().is_file():
         raise UserError(f"--prm_system_prompt {config.prm_system_prompt[:80]} is not a file.")
     if is_served(config) and config.quantize:

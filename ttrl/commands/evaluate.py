@@ -7,6 +7,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from ttrl.commands.engines import Engines, is_served
 from ttrl.commands.plan import Plan
 from ttrl.commands.run import Run, finish, open_run
@@ -15,14 +17,17 @@ from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
 from ttrl.eval import selectors
 from ttrl.eval.methods import METHODS, Context, Traits
-from ttrl.eval.predict import Selection, predict
+from ttrl.eval.predict import Selection, predict, predict_by_contrast
 from ttrl.eval.search import MethodSettings
-from ttrl.models.load import load_prompter
+from ttrl.models.load import load_contrastive, load_prompter
 from ttrl.models.prompts import Prompter
 from ttrl.plugins import find_part, traits_of
 from ttrl.predictions import Prediction
+from ttrl.processes import world
+from ttrl.report.answers import given_answers
 from ttrl.report.sheet import predictions_of
 from ttrl.rewards import judges
+from ttrl.rewards.contrastive import Contrastive
 from ttrl.rollouts.checked import CheckedEngine, Ledger
 from ttrl.rollouts.types import Engine
 from ttrl.runs.records import read_records
@@ -38,11 +43,23 @@ def run_evaluation(
         if run.journal.progress.sampled:
             return predictions_of(read_records(run.journal.path)), finish(run.journal)
         with contextlib.ExitStack() as stack:
-            predictions = _predict(run.engines(stack), run, plan)
+            predictions = _predict(run.engines(stack), run, plan) if plan.prompter else _contrast(stack, run, plan)
         if not has_folder:
             return predictions, {}
         run.mark_sampled()
         return predictions, finish(run.journal)
+
+
+def _contrast(stack: contextlib.ExitStack, run: Run, plan: Plan[EvalConfig]) -> list[Prediction]:
+    with run.journal.timing("load"):
+        if model := plan.memory.model:
+            stack.enter_context(model.restored())
+            parts = model.module, model.processor or transformers.AutoProcessor.from_pretrained(model.name)
+        else:
+            parts = load_contrastive(plan.config.model, world().device, plan.config.dtype)
+    run.journal.commit(greedy=True)
+    voter = Contrastive(*parts, run.ledger.lost)
+    return predict_by_contrast(plan.data.questions, voter, run.batches, given_answers(plan.answers))
 
 
 def _predict(engines: Engines, run: Run, plan: Plan[EvalConfig]) -> list[Prediction]:
@@ -61,7 +78,14 @@ def _predict(engines: Engines, run: Run, plan: Plan[EvalConfig]) -> list[Predict
     selection = build_selection(config, run.ledger, lambda: policy.engine, prm)
     run.journal.commit(greedy=traits.greedy)
     return predict(
-        questions, method, context, selection, config.repair, plan.panel and plan.panel.on(policy), run.batches
+        questions,
+        method,
+        context,
+        selection,
+        config.repair,
+        plan.panel and plan.panel.on(policy),
+        run.batches,
+        given_answers(plan.answers),
     )
 
 

@@ -23,7 +23,7 @@ from ttrl.runs.files import CONFIG, STATE
 
 Settings = dict[str, Any]  # those that the user stated, and nothing else
 
-_TEXT_SETTINGS = ("question", "choices", "paths")
+_TEXT_SETTINGS = ("question", "choices", "paths", "otherwise")
 # Fields of GRPOConfig that mean the same as one of ours.
 _GRPO_ALIASES = {
     "num_generations": "n",
@@ -97,7 +97,13 @@ def from_mapping(kind: type, settings: Mapping[str, Any]) -> Settings:
 
 
 def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
+    return (
+        os.fspath(value)
+        if isinstance(value, os.PathLike)
+        else list(map(_plain, value))
+        if isinstance(value, tuple | list)
+        else value
+    )
 
 
 def from_arguments(kind: type, arguments: Sequence[str]) -> Settings:
@@ -190,6 +196,8 @@ def _tidy(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             raise UserError(f"{name} is given twice. A run asks one question, and takes one list: --choices cat,dog.")
         if name == "--config" and values:
             files += values
+        elif name == "--teacher" and values:
+            tidied += [name, json.dumps([value for flag in flags if flag[:1] == [name] for value in flag[1:]])]
         elif name == "--choices" and values:
             tidied += [name, json.dumps(_split_choices(values))]
         elif name in ("--paths", "--consult") and values:

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast
 
@@ -12,28 +12,32 @@ from ttrl.commands.checks import check_evaluation, check_training
 from ttrl.commands.engines import is_local, offers, prompter_of
 from ttrl.commands.parsing import Settings
 from ttrl.commands.sources import AnyConfig, InMemory, load_data, starting_config
+from ttrl.commands.teachers import Teacher, find_teachers
 from ttrl.config import EvalConfig, RunConfig, TrainConfig
 from ttrl.data.formats.cells import some_of
 from ttrl.data.load import read_digests
 from ttrl.data.scoring import is_correct
-from ttrl.data.types import Question, QuestionSet
+from ttrl.data.types import DataConfig, Question, QuestionSet
 from ttrl.errors import CannotWork, UserError
 from ttrl.eval.methods import METHODS
 from ttrl.eval.methods import Traits as MethodTraits
 from ttrl.eval.selectors import SELECTORS
+from ttrl.journal import Row
 from ttrl.models.adapter_folder import find_adapter
 from ttrl.models.adapters import check_base
-from ttrl.models.load import resolve_dtype
+from ttrl.models.families import is_contrastive
+from ttrl.models.load import load_config, resolve_dtype
 from ttrl.models.paths import STANDARD, check_depth, parse_paths
-from ttrl.models.prompts import Prompter
 from ttrl.plugins import find_part, traits_of
 from ttrl.processes import from_main, world
+from ttrl.report.answer_file import answers_for
+from ttrl.report.answers import given_answers
 from ttrl.report.sheet import check_for_imageclef
 from ttrl.rewards.functions import REWARDS, Reward, bind
 from ttrl.rewards.functions import Traits as RewardTraits
 from ttrl.rewards.voters import VOTERS, Panel, Voter, VoterTraits
 from ttrl.rollouts.types import LABELLING_SIZE, Pool, Sampling
-from ttrl.rollouts.wording import Wording, can_be_named, spoken, suits_names
+from ttrl.rollouts.wording import Wording, can_be_named, is_class_list, spoken
 from ttrl.runs.folder import refuse_if_used
 from ttrl.runs.records import as_resumed
 from ttrl.runs.state import read_state
@@ -44,6 +48,10 @@ MEASURED_RATE, MEASURED_WIDTH = 1e-4, 1024  # the rate was measured on models up
 EXACT_TEMPERATURE = 1.0  # at 0.6, a vote that the model finds unlikely gives almost no gradient
 PAPER_EPOCHS, ENOUGH_STEPS = 3, 200
 PAPER_GROUP, PAPER_QUESTIONS, MOST_QUESTIONS = 6, 20, 256
+_FOR_A_CONTRASTIVE_MODEL = {one.name for one in fields(DataConfig)} | {
+    *("model", "dtype", "teacher", "teacher_url", "answers", "imageclef", "seed", "output", "resume", "wandb"),
+    *("batch_size", "threads", "cache_gb", "max_pixels", "max_new_tokens"),
+}
 logger = logging.getLogger(__name__)
 
 
@@ -53,11 +61,13 @@ class Plan(Generic[AnyConfig]):
     config: AnyConfig  # with the derived values: what the run stores
     stated: Collection[str]
     data: QuestionSet
-    prompter: Prompter
+    prompter: Any  # a `Prompter`; or None for a contrastive model, which is asked nothing
     memory: InMemory
     wording: Wording
     pool: Pool  # the screen adds its paths, if it is asked for
     panel: Panel | None  # holds the wide vote. Without one, each question has its pool's majority
+    teachers: Mapping[str, Teacher]
+    answers: Mapping[str, Row]  # the user's record
 
     @property
     def adapter(self) -> Path | None:
@@ -83,7 +93,8 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
     if config.gradient == "exact" and obstacle:
         raise UserError(f"--gradient exact needs {obstacle}.")
     exact = config.gradient == "exact" or (config.gradient == "auto" and not obstacle and not is_papers)
-    is_wide = exact or bool(panel.voters)
+    teachers, answers = _outside_help(config, data)
+    is_wide = exact or bool(panel.voters or teachers or config.otherwise)
     if config.revote and not config.resume and not (traits.votes and is_wide):
         raise UserError("--revote has no effect: this run holds no wide vote. A pool votes anew at every visit.")
 
@@ -113,6 +124,7 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
         check_every=config.check_every or max(math.ceil(steps / 3), 20 if processes == 1 else 1),
         temperature=_unless_given(config.temperature, EXACT_TEMPERATURE if exact else Sampling.temperature),
         seed=config.seed,
+        answers=given_answers(answers),
         wandb=config.wandb != "off",
         grpo=config.grpo | {"learning_rate": rate},
     )
@@ -127,7 +139,9 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
         lora_dropout=_unless_given(config.lora_dropout, 0.0 if exact else 0.05),
     )
     wording, pool = _wording(config, is_wide and traits.answer_only), _pool(config, config.votes or size)
-    return _checked(Plan("train", config, stated, data, prompter, memory, wording, pool, recipe.panel)), recipe
+    return _checked(
+        Plan("train", config, stated, data, prompter, memory, wording, pool, recipe.panel, teachers, answers)
+    ), recipe
 
 
 def plan_evaluation(
@@ -145,19 +159,46 @@ def plan_evaluation(
             raise UserError(f"--method {config.method} {how} reasons, so leave --reasoning out.")
         config = replace(config, reasoning=traits.reasoning)
     check_evaluation(config)
-    config, data, prompter = _inputs(config, memory, tolerant=config.resume or for_labels, with_digests=has_folder)
+    config, data, prompter = _inputs(
+        config, memory, config.resume or for_labels, has_folder, may_be_contrastive=for_labels
+    )
     if config.imageclef:
         check_for_imageclef(data)
+    teachers, answers = _outside_help(config, data)
+    if not prompter:
+        if idle := sorted(stated - _FOR_A_CONTRASTIVE_MODEL) if not config.resume else ():
+            raise UserError(f"--{idle[0]} has no effect on a contrastive model.")
+        if not all(question.choices and question.images for question in data.questions):
+            raise UserError("A contrastive model needs an image and options in every question. Give --choices.")
+        config, wording = replace(config, ask="names", consult="none", n=1), Wording(names=True)
+        return _checked(Plan(command, config, stated, data, None, memory, wording, Pool(1), None, teachers, answers))
 
     config = _asking(config, stated, data, "auto" if for_labels else "letters", traits.ranks)
     is_majority = find_part(config.selector, "--selector", SELECTORS) is SELECTORS["majority"]
-    if not is_majority and config.consult not in (None, "auto", "none"):
-        raise UserError("--consult widens the majority vote, so it cannot go with another --selector.")
+    has_help = bool(teachers or answers or config.otherwise)
+    if not is_majority and (has_help or config.consult not in (None, "auto", "none")):
+        raise UserError(
+            "--consult, --teacher, --answers and --otherwise widen the majority vote. Leave --selector out."
+        )
     by_default = for_labels or (config.ask == "names" and not traits.greedy) or config.consult == "auto"
     config, panel = _voters(config, data.questions, by_default and is_majority)
-    is_wide = bool(panel.voters) or (for_labels and traits.ranks and is_majority)
+    is_wide = bool(panel.voters) or has_help or (for_labels and traits.ranks and is_majority)
     wording, pool = _wording(config, is_wide and traits.ranks), _pool(config, config.n or 1)
-    return _checked(Plan(command, config, stated, data, prompter, memory, wording, pool, panel if is_wide else None))
+    return _checked(
+        Plan(
+            command,
+            config,
+            stated,
+            data,
+            prompter,
+            memory,
+            wording,
+            pool,
+            panel if is_wide else None,
+            teachers,
+            answers,
+        )
+    )
 
 
 def _unless_given(value: Value | None, derived: Value) -> Value:
@@ -165,8 +206,8 @@ def _unless_given(value: Value | None, derived: Value) -> Value:
 
 
 def _inputs(
-    config: AnyConfig, memory: InMemory, tolerant: bool, with_digests: bool
-) -> tuple[AnyConfig, QuestionSet, Prompter]:
+    config: AnyConfig, memory: InMemory, tolerant: bool, with_digests: bool, may_be_contrastive: bool = False
+) -> tuple[AnyConfig, QuestionSet, Any]:
     if output := config.output and Path(config.output).expanduser():
         from_main(lambda: refuse_if_used(output, config.resume))
     config, data = load_data(config, memory.data, tolerant)
@@ -191,7 +232,13 @@ def _inputs(
         if adapter and model.has_adapter:
             raise UserError("The loaded model has an adapter already, so it cannot take adapter= too.")
     config = replace(config, dtype=cast(Any, dtype if dtype in ("float32", "bfloat16") else "auto"))
+    if may_be_contrastive and is_contrastive(model.module.config if model else load_config(config.model)):
+        return config, data, None
     return config, data, prompter_of(config, model, memory.processor, adapter)
+
+
+def _outside_help(config: RunConfig, data: QuestionSet) -> tuple[dict[str, Teacher], dict[str, Row]]:
+    return find_teachers(config, data.questions), answers_for(Path(config.answers), data) if config.answers else {}
 
 
 def _sized_by_method(config: EvalConfig, traits: MethodTraits) -> EvalConfig:
@@ -243,9 +290,7 @@ def _asking(
         raise UserError(f"--ask names cannot work: {obstacle}.")
     ask = config.ask or default
     if ask == "auto":
-        lists = {frozenset(choices) for choices in {question.choices for question in closed}}
-        is_class_list = len(lists) == 1 and (len(closed) > 1 or config.choices)
-        ask = "names" if is_class_list and all(map(suits_names, closed)) else "letters"
+        ask = "names" if is_class_list(closed) and (len(closed) > 1 or config.choices) else "letters"
     return replace(config, ask="names" if not obstacle and (ask == "names" or longest > len(LETTERS)) else "letters")
 
 
@@ -303,8 +348,9 @@ def _pool(config: RunConfig, size: int) -> Pool:
 
 def _checked(plan: Plan[AnyConfig]) -> Plan[AnyConfig]:
     data, wording = plan.data, plan.wording
-    check_depth(plan.pool.paths, plan.prompter.layer_count)
-    plan.prompter.check((q.id, wording.chat(q)) for q in data.questions if q.id not in data.unreadable)
+    if plan.prompter:
+        check_depth(plan.pool.paths, plan.prompter.layer_count)
+        plan.prompter.check((q.id, wording.chat(q)) for q in data.questions if q.id not in data.unreadable)
     if first := next((question for question in data.questions if question.choices), None):
         names = list(map(spoken, first.choices)) if wording.by_name(first) else first.choices
         logger.info("Options are asked by %s: %s.", plan.config.ask, some_of([repr(name[:80]) for name in names], 8))

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,20 @@ from ttrl.data.load import load_questions, read_digests
 from ttrl.data.types import Question
 from ttrl.errors import UserError
 from ttrl.eval.selectors import SELECTORS, Judge
-from ttrl.journal import PREDICTIONS, ROLLOUTS
+from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Row
 from ttrl.models.adapter_folder import ASKING, find_adapter
 from ttrl.plugins import find_part
 from ttrl.report import card
 from ttrl.report.answer_file import read_answers
+from ttrl.report.answers import given_answers
 from ttrl.report.sheet import check_for_imageclef
+from ttrl.rewards.voters import AFTER, EVALUATION, conclude
 from ttrl.rollouts.checked import UNITS, CheckedEngine, Ledger
 from ttrl.rollouts.policy import needing_repair, read_reply
 from ttrl.rollouts.types import Rollout
 from ttrl.runs import files, tracking, trust
 from ttrl.runs.folder import RunFolder, new_folder, refuse_if_used
+from ttrl.runs.migrate import current_evidence
 from ttrl.runs.records import Records, as_resumed, read_records, stored_question_rows
 
 _BATCH = 16
@@ -49,7 +52,9 @@ def rescore(path: Path, given: Settings) -> dict[str, Any]:
     config = _selecting(original, changes) if selects else None
 
     stored = original.state.identity
-    settings = trust.without_secrets(stored.settings | changes | ({"consult": "none"} if selects else {}))
+    settings = trust.without_secrets(
+        stored.settings | changes | ({"consult": "none", "teacher": None} if selects else {})
+    )
     identity = replace(stored, settings=settings, given=list(dict.fromkeys([*stored.given, *changes])))
     folder = Path(output).expanduser() if output else new_folder(f"{path.resolve()}-rescored")
     refuse_if_used(folder, resume=False, resumable=False)
@@ -61,15 +66,32 @@ def rescore(path: Path, given: Settings) -> dict[str, Any]:
             _select_again(original, config, run)
         else:
             run.seconds.update(original.state.seconds)
-            for name in (ROLLOUTS, PREDICTIONS):
-                run.append(name, files.read_lines(path / name))
+            run.append(ROLLOUTS, files.read_lines(path / ROLLOUTS))
+            run.append(EVIDENCE, map(current_evidence, files.read_lines(path / EVIDENCE)))
+            run.append(
+                PREDICTIONS,
+                _corrected(replace(original, answers=answers), run) if file else files.read_lines(path / PREDICTIONS),
+            )
         if (path / files.ADAPTER).is_dir():
             shutil.copytree(path / files.ADAPTER, folder / files.ADAPTER)
             if (folder / files.ADAPTER / ASKING).exists():  # its card is written anew, with these figures
                 (folder / files.ADAPTER / card.CARD).unlink(missing_ok=True)
-        run.commit(**vars(original.progress) | {"rescored_from": path.resolve().name})
+        run.commit(
+            **vars(original.progress) | {"rescored_from": path.resolve().name} | ({"teachers": {}} if selects else {})
+        )
         with tracking.tracked(run, changes["wandb"]):
             return finish(run)
+
+
+def _corrected(records: Records, run: RunFolder) -> Iterator[Row]:
+    """The vote again, with these answers. If they cover every question they are a key, and there is none to correct."""
+    answers = {} if records.is_answered else given_answers(records.answers)
+    questions = [question for question in records.data.questions if question.id in records.predictions]
+    votes = conclude(questions, run.read(EVIDENCE), [AFTER, EVALUATION], answers)
+    for row in files.read_lines(records.path / PREDICTIONS):
+        vote = votes.get(row["question_id"])
+        was_corrected = row.pop("uncorrected", None)
+        yield row | vote.decision() if vote and (was_corrected or vote.uncorrected) else row
 
 
 def _selecting(original: Records, changes: dict[str, Any]) -> EvalConfig:

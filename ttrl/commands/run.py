@@ -17,16 +17,20 @@ import transformers
 from ttrl.answers.latex import checker
 from ttrl.commands.engines import Engines, is_local
 from ttrl.commands.plan import Plan
+from ttrl.commands.sources import brought_by
+from ttrl.commands.teachers import teach
 from ttrl.data.types import Question
 from ttrl.errors import CannotWork, UserError
 from ttrl.journal import ROLLOUTS, Batches, Journal, Progress
 from ttrl.models import digests
 from ttrl.models.adapter_folder import ASKING
 from ttrl.models.adapters import digest_of
+from ttrl.models.load import load_config
 from ttrl.models.paths import parse_paths
 from ttrl.plugins import find_part
 from ttrl.processes import bound_kernel_cache, from_main, use_threads, world
 from ttrl.report import card, sheet
+from ttrl.report.answers import given_answers
 from ttrl.report.page import render_page
 from ttrl.report.sheet import submission
 from ttrl.report.summary import summarise
@@ -91,7 +95,9 @@ def identity_of(plan: Plan[Any]) -> Identity:
     settings = {name: value for name, value in asdict(config).items() if name not in ("output", "resume")}
     inputs = fingerprints(plan.data) | {
         "adapter's weights": digest_of(plan.adapter) if plan.adapter else "",
-        "model's weights": model.digest if model else digests.of_checkpoint(config.model, plan.prompter.config),
+        "model's weights": model.digest if model else digests.of_checkpoint(config.model, load_config(config.model)),
+        "teachers": " ".join(teacher.digest for teacher in plan.teachers.values()),
+        "answers that you gave": str(derive_seed(sorted(given_answers(plan.answers).items()))),
     }
     if plan.command == "train":
         inputs["number of processes"] = str(world().num_processes)  # it sizes a step
@@ -120,16 +126,23 @@ def open_run(plan: Plan[Any], has_folder: bool = True, group: str | None = None)
             journal = stack.enter_context(locked(path, identity_of(plan), config.resume))
             if not is_sampled(plan, journal.progress):  # also on a resume: the images may have moved
                 journal.write(files.QUESTIONS, files.json_lines(stored_question_rows(plan.data)))
+                journal.write(files.ANSWERS, files.json_lines(plan.answers.values()))
             logger.info("Run folder: %s", path)
             stack.enter_context(tracking.tracked(journal, config.wandb, group))
         else:
             journal = cast(RunFolder, Journal(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         ledger.lost.update(plan.data.unreadable)
         journal.commit(
-            layers=plan.prompter.layer_count, benchmark=plan.data.benchmark, sampled=is_sampled(plan, journal.progress)
+            layers=plan.prompter.layer_count if plan.prompter else 1,
+            benchmark=plan.data.benchmark,
+            inherited=brought_by(plan.adapter).get("taught_by", []) if plan.adapter else [],
+            sampled=is_sampled(plan, journal.progress),
         )
         size = config.batch_size or (8 if world().device.type == "cpu" and is_local(config) else 64)
-        yield Run(plan, Batches(journal, size, ledger.lost), ledger)
+        run = Run(plan, Batches(journal, size, ledger.lost), ledger)
+        if not journal.progress.sampled:
+            teach(plan.teachers, plan.data.questions, run.batches)
+        yield run
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from ttrl.runs.state import read_state
 AnyConfig = TypeVar("AnyConfig", TrainConfig, EvalConfig)
 SCORED = "score_on:"  # before the ids of a second file, which may well repeat the first's
 _OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask")
-_LOCAL_PATHS = ("source", "image_root", "model", "adapter", "prm", "prm_system_prompt")
+_LOCAL_PATHS = ("source", "image_root", "model", "adapter", "prm", "prm_system_prompt", "answers")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,11 @@ def _anchored(config: AnyConfig) -> AnyConfig:
     for name in (*_LOCAL_PATHS, "data", "score_on"):
         if (value := getattr(config, name, None)) and (path := Path(value).expanduser()).exists():
             changes[name] = str(path.resolve() if name in _LOCAL_PATHS else path.absolute())
+    if config.teacher:
+        teachers = [config.teacher] if isinstance(config.teacher, str) else config.teacher
+        changes["teacher"] = [
+            str(p.resolve()) if (p := Path(name).expanduser()).exists() else name for name in teachers
+        ]
     return replace(config, wandb=config.wandb or tracking.default_mode(), **changes)
 
 
@@ -89,7 +94,11 @@ def load_data(config: AnyConfig, held: Any, tolerant: bool) -> tuple[AnyConfig, 
 
 def _task_of(config: AnyConfig) -> Settings:
     brought = brought_by(find_adapter(config.adapter or ""))
-    task = {name: brought[name] for name in ("question", "choices") if brought.get(name) and not getattr(config, name)}
+    task = {
+        name: brought[name]
+        for name in ("question", "choices", "otherwise")
+        if brought.get(name) and not getattr(config, name)
+    }
     if isinstance(names := (task := from_mapping(EvalConfig, task)).get("choices"), list):  # as they were asked then
         task["choices"] = as_setting(dict(zip(brought.get("labels") or names, names, strict=False)))
     return task

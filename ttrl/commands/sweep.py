@@ -15,7 +15,6 @@ from ttrl.commands.parsing import Settings, find_config, from_arguments, from_ma
 from ttrl.commands.plan import Plan, plan_evaluation, plan_training
 from ttrl.commands.run import identity_of, is_sampled
 from ttrl.commands.sources import InMemory
-from ttrl.commands.train import run_training
 from ttrl.config import EvalConfig, TrainConfig
 from ttrl.errors import UserError
 from ttrl.models.adapter_folder import read_object
@@ -107,6 +106,8 @@ def run_sweep(file: str, output: Path, flags: Sequence[str] = ()) -> dict[str, s
 def run_or_fail(command: Any, given: Settings, sweep: str | None = None) -> None:
     """A `sweep` leaves a finished run alone, if it was made from what the sweep has now."""
     if command == "train":
+        from ttrl.commands.train import run_training  # TRL takes seconds to import
+
         training, recipe = plan_training(given, InMemory())
         summary = sweep and _finished(training) or run_training(training, recipe, sweep)
     else:

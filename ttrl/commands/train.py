@@ -19,6 +19,7 @@ from ttrl.models.adapter_folder import find_adapter
 from ttrl.models.adapters import add_adapter, load_adapter, ready_adapter, restore_adapter, save_adapter
 from ttrl.models.load import LoadedModel
 from ttrl.processes import from_main, world
+from ttrl.report.answers import given_answers
 from ttrl.rewards.voters import Panel
 from ttrl.runs.files import ADAPTER
 from ttrl.training.learn import CHECKPOINTS, before_and_after, learn
@@ -75,8 +76,10 @@ def _split(plan: Plan[TrainConfig], journal: Journal) -> tuple[list[Question], l
     if journal.progress.held_out is None:
         scored = [question for question in questions if config.score_on and question.id.startswith(SCORED)]
         adapt, held_out = hold_out(questions[: len(questions) - len(scored)], config.adapt or 0, config.split_seed)
-        held_out = apart_from(adapt, scored) if scored else held_out
-        journal.commit(adapt=[q.id for q in adapt], held_out=[q.id for q in held_out])
+        learnt = given_answers(plan.answers)  # an answer that is learnt from can test nothing
+        adapt += [question for question in questions if question.id in learnt and question not in adapt]
+        held_out = apart_from(adapt, scored or held_out) if scored or learnt else held_out
+        journal.commit(adapt=[q.id for q in adapt], held_out=[q.id for q in held_out], learnt=list(learnt))
     by_id = {question.id: question for question in questions}
     return [by_id[name] for name in journal.progress.adapt or ()], [by_id[n] for n in journal.progress.held_out or ()]
 

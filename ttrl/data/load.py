@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ttrl.answers.equality import loosely
 from ttrl.data.benchmarks import BENCHMARKS, Benchmark, find_benchmark
 from ttrl.data.demo import DEMO_SIZE, demo_rows
 from ttrl.data.formats.arrow import held_table
@@ -122,6 +123,12 @@ def _refuse_idle_flags(reader: RowReader, config: DataConfig) -> None:
             f"--answer_format has no effect: no question of {config.data} has both options and an answer. "
             "Name their columns with --columns.choices and --columns.answer."
         )
+    if config.otherwise:
+        lists = {frozenset((*item.question.choices, *item.question.labels)) for item in items}
+        if len(lists) > 1 or not all(item.question.choices and item.question.images for item in items):
+            raise UserError("--otherwise is for photos that share one list of classes.")
+        if loosely(config.otherwise) in map(loosely, lists.pop()):
+            raise UserError(f"--otherwise {config.otherwise} is one of the classes. Take it out of the list.")
     if config.subset_seed != DataConfig.subset_seed and not config.subset:
         raise UserError("--subset_seed has no effect without --subset.")
 

@@ -21,6 +21,7 @@ _CITES_LABEL = re.compile(rf"{_JOINS}*([A-Z])(?:{_JOINS}*\W?$|{_JOINS}+[A-Z]\b)"
 _QUESTION_CITES_LABEL = re.compile(r"\b(?:[Oo]ption|[Cc]hoice)s? \(?[A-Z]\b")
 MAX_OPTIONS = 1000
 MAX_NAME_CHARACTERS = 500
+OTHERWISE, NONE_OF_THESE = "-", "none of these"  # in place of a letter, for a photo of no listed class; and its label
 # What stands for each option in answers and records: A to Z, then AA, AB... A prompt can list only the first 26.
 LABELS = tuple(islice(("".join(label) for size in count(1) for label in product(LETTERS, repeat=size)), MAX_OPTIONS))
 AnswerFormat = Literal["auto", "letter", "text", "index0", "index1"]
@@ -37,6 +38,7 @@ class Question:
     choices: tuple[str, ...] = ()
     kind: Kind = "text"
     labels: tuple[str, ...] = ()  # what the user calls the choices, if that is not what the model is asked
+    otherwise: str = ""  # the label for none of them, if the vote is to look out for that
 
     @property
     def letters(self) -> tuple[str, ...]:
@@ -102,6 +104,7 @@ class DataConfig:
         image_root: The folder in which the images now lie.
         question: The question, for a folder of images or a table that has none.
         choices: The options that go with --question, such as cat,dog; or a class file.
+        otherwise: The label for a photo of none of those classes.
         kind: Read open answers as a number or as text. Default: by the question's wording.
         answer_format: How the answer column names an option. index0 counts from 0, index1 from 1.
     """
@@ -119,3 +122,4 @@ class DataConfig:
     choices: list[str] | dict[str, str] | None = None
     kind: Kind | None = None
     answer_format: AnswerFormat = "auto"
+    otherwise: str | None = None

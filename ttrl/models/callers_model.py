@@ -58,7 +58,7 @@ class CallersModel:
 
     @contextlib.contextmanager
     def borrowed(self, prompter: Prompter, store: DiskCache | None) -> Iterator[LoadedModel]:
-        with self._restored():
+        with self.restored():
             for part in self.module.modules():
                 for flag in ("gradient_checkpointing", "activation_checkpointing"):
                     if vars(part).get(flag) is True:  # a layer that checkpoints itself drops its memory
@@ -66,10 +66,11 @@ class CallersModel:
             yield wrap_model(self.module, prompter, store)
 
     @contextlib.contextmanager
-    def _restored(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """Undoes all that happens inside: modes, hooks, settings, added layers and changes to its adapter."""
         base, parts = base_of(self.module), list(self.module.modules())
-        configs = [part.config for part in parts if hasattr(part, "config")] + [base.generation_config]
+        configs = [part.config for part in parts if hasattr(part, "config")]
+        configs += [base.generation_config] if base.can_generate() else []
         saved = [
             (part, {name: copy.copy(value) if type(value) is dict else value for name, value in vars(part).items()})
             for part in (*parts, *configs)
@@ -106,7 +107,7 @@ class CallersModel:
 
     @contextlib.contextmanager
     def for_training(self) -> Iterator[None]:
-        with self._restored():
+        with self.restored():
             self._rewind()
             self._check_trainable(world().device)
             yield

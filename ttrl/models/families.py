@@ -59,8 +59,16 @@ def unknown_layout(config: Any, reason: str) -> UserError:
 
 
 def family_of(config: Any) -> Family:
+    if is_contrastive(config):
+        raise UserError("A contrastive model writes no replies. Give it to `predict`, or as a --teacher.")
     if config.model_type in FAMILIES:
         return FAMILIES[config.model_type]
     if hasattr(config, "vision_config") or getattr(config, "is_encoder_decoder", False):
         raise unknown_layout(config, "it is not one of the known families")
     return TEXT
+
+
+def is_contrastive(config: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES

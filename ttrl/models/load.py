@@ -54,9 +54,22 @@ def loading(name: str) -> Iterator[None]:
         raise UserError(f"The model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
-def load_prompter(name: str, processor: Any = None, **settings: Any) -> Prompter:
+def load_config(name: str) -> Any:
     with loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_contrastive(name: str, device: torch.device, dtype: str) -> tuple[Any, Any]:
+    """The model and its processor."""
+    options = {"dtype": getattr(torch, resolve_dtype(dtype, device)), "device_map": {"": device}}
+    with loading(name):
+        module = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, **options)
+        return module, transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def load_prompter(name: str, processor: Any = None, **settings: Any) -> Prompter:
+    config = load_config(name)
+    with loading(name):
         loader = transformers.AutoProcessor if family_of(config).sees_images else transformers.AutoTokenizer
         processor = processor or loader.from_pretrained(name, trust_remote_code=False)
     return Prompter(config, processor, **settings)

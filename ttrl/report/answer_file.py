@@ -7,24 +7,28 @@ a whole record, and replaces the run's. Any other adds to it.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
-from ttrl.answers import same_answer
-from ttrl.data.formats.cells import STATED_ANSWERS, among, as_text, loosely, role_of
+from ttrl.answers.equality import loosely
+from ttrl.data.formats.cells import STATED_ANSWERS, among, as_text, role_of, some_of
 from ttrl.data.formats.tables import read_file
-from ttrl.data.types import Question
+from ttrl.data.types import Question, QuestionSet
 from ttrl.errors import UserError
 from ttrl.journal import Row
+from ttrl.predictions import CHECKED, CORRECTED, name_of, option_named, shown_label
 from ttrl.report import sheet
 from ttrl.report.answers import PICKED, RANDOM, UNKNOWN, check_queue, same
-from ttrl.runs.records import Records
+from ttrl.runs.files import STATE
+from ttrl.runs.records import Records, read_records
+from ttrl.runs.state import State
 
 logger = logging.getLogger(__name__)
 
 
 def read_answers(path: Path, records: Records) -> dict[str, Row]:
-    rows, finder = list(read_file(path, ("id", "answer")).rows), _Finder(records)
+    rows, finder = list(read_file(path, ("id", "answer")).rows), Finder(records.stored.questions)
     is_whole = any("drawn" in row.cells for row in rows)
     said: dict[str, Row] = {}
     for row in rows:
@@ -50,7 +54,7 @@ def read_answers(path: Path, records: Records) -> dict[str, Row]:
 
 def _with_places_kept(record: dict[str, Row], records: Records) -> dict[str, Row]:
     """An answer that is withdrawn from the middle of the draw must not take the later ones out of it."""
-    queue = check_queue(records)
+    queue = check_queue(records) if records.answers else []
     last = max((at for at, name in enumerate(queue) if record.get(name, {}).get("drawn") == RANDOM), default=0)
     were_drawn = (name for name in queue[:last] if records.answers.get(name, {}).get("drawn") == RANDOM)
     return record | {n: {"id": n, "answer": record.get(n, {}).get("answer"), "drawn": RANDOM} for n in were_drawn}
@@ -70,17 +74,19 @@ def _entry(
     if drawn not in (RANDOM, PICKED, UNKNOWN):
         raise UserError(f"`drawn` is {RANDOM}, {PICKED} or blank, not {drawn!r}")
     entry = {"id": question.id, "answer": answer, "drawn": drawn}
+    if is_sheet and not records.predictions:
+        raise UserError("a sheet's edits can be told only beside its run. Leave it there, or `rescore` with it first")
     if not is_sheet:
         return entry if answer or cells.get("drawn") or (earlier and not beside and not is_whole) else None
     if answer and beside:
         return entry
     entry["answer"] = _as_stored(question, cells[columns[0]])
     is_marked = bool(cells.get("drawn", note)) and note != ""
-    if is_marked and (earlier.get("answer") if note is None else note in (sheet.CHECKED, sheet.CORRECTED)):
+    if is_marked and (earlier.get("answer") if note is None else note in (CHECKED, CORRECTED)):
         return entry
     # The sheet had the run's label here, so only an edit is the user's.
     label = records.predictions.get(question.id, {})
-    if _is_edited(label.get("answer"), entry["answer"]):
+    if all(_is_edited(one, entry["answer"]) for one in (label.get("answer"), shown_label(label) if earlier else None)):
         _refuse_another_runs(cells.get("confidence", ""), label.get("confidence", 0.0))
         return entry
     if earlier.get("answer") and not is_whole and _is_edited(earlier["answer"], label.get("answer")):
@@ -111,32 +117,41 @@ def _refuse_another_runs(shown: str, confidence: float) -> None:
 def _as_stored(question: Question, text: str) -> str | None:
     if not (text and question.choices):
         return text or None
-    labels = question.labels or question.choices
-    options = [*zip(question.letters, labels, strict=True), *zip(question.letters, question.choices, strict=True)]
-    for matches in (
-        lambda _, option: option == text,
-        lambda _, option: loosely(option) == loosely(text),
-        lambda letter, _: letter == text.upper() and len(letter) == 1,
-        lambda _, option: same_answer(option, text),  # a spreadsheet respells numbers
-    ):
-        if letter := next((letter for letter, option in options if matches(letter, option)), None):
-            return letter
-    raise UserError(f"{text!r} is none of the options of {question.id} ({', '.join(labels[:10])})")
+    if letter := option_named(question, text):
+        return letter
+    raise UserError(
+        f"{text!r} is none of the options of {question.id} ({some_of(question.labels or question.choices, 10)})"
+    )
 
 
-class _Finder:
+def answers_for(path: Path, data: QuestionSet) -> dict[str, Row]:
+    """The record that a new run starts with. A file that lies in a run folder is read as that run would read it."""
+    if not (path.parent / STATE).exists():
+        return read_answers(path, Records(path.parent, cast(State, None), data, defaultdict(dict), {}, {}))
+    run, ours = read_records(path.parent), {question.id: question for question in data.questions}
+    record = read_answers(path, run)
+    labels = {q.id: name_of(q, record[q.id]["answer"]) for q in run.stored.questions if q.id in record and q.id in ours}
+    if not labels:
+        raise UserError(f"{path} answers none of these questions.")
+    return {name: record[name] | {"answer": _as_stored(ours[name], label or "")} for name, label in labels.items()}
+
+
+class Finder:
     """A row's question: by its id, or by the longest end of its image's path that the run knows."""
 
-    def __init__(self, records: Records) -> None:
-        self._by_id = {question.id: question for question in records.data.questions}
+    def __init__(self, questions: Sequence[Question]) -> None:
+        self._by_id = {question.id: question for question in questions}
         self._by_path: dict[str, set[str]] = defaultdict(set)
-        for question in records.data.questions:
+        for question in questions:
             for tail in _tails(" | ".join(image.name for image in question.images)):
                 self._by_path[tail].add(question.id)
 
     def question(self, cells: Mapping[str, str]) -> Question:
         columns = sorted(cells, key=lambda name: name != "id")
         names = [cells[name] for role in ("id", "image") for name in columns if role_of(name) == role and cells[name]]
+        names = names or [
+            cells[name] for name in among(cells, ("file", "path", "file_path", "filepath")) if cells[name]
+        ]
         if not names:
             raise UserError(f"--answers needs an id or an image in each row, and has the columns {', '.join(cells)}")
         if names[0] in self._by_id:

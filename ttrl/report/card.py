@@ -39,6 +39,7 @@ def ship(records: Records, summary: Mapping[str, Any], asked: tuple[Prompter, Wo
     folder = records.path / ADAPTER
     asking = _asking(records, *asked) if asked else read_object(folder / ASKING)
     asking |= {"verdict": without_file_names(summary["verdict"]), "quantize": records.settings["quantize"]}
+    asking["taught_by"] = summary.get("taught_by", [])
     if asked:
         save_processor(asked[0], folder)
     write_atomically(folder / ASKING, json.dumps(asking, indent=1) + "\n")
@@ -56,6 +57,7 @@ def _asking(records: Records, prompter: Prompter, wording: Wording) -> dict[str,
     if "question" not in asking:  # a card is for others to read, so it quotes no one question of the user's data
         choices = example.choices and (tuple(asking.get("choices") or _STAND_IN.choices))
         example = Question("", _STAND_IN.text, example.images, choices, example.kind, tuple(asking.get("labels", ())))
+    asking |= {"otherwise": example.otherwise} if example.otherwise else {}
     asking |= {"data": "demo"} if settings["data"] == "demo" else {}
     return asking | {"usage": _usage(prompter, wording, example)}
 

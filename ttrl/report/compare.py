@@ -10,6 +10,7 @@ from typing import Any
 from ttrl.errors import UserError
 from ttrl.report import metrics
 from ttrl.report.answers import same
+from ttrl.report.summary import taught_by
 from ttrl.report.verdict import MANY_CUT_OFF
 from ttrl.rollouts.checked import UNITS
 from ttrl.runs.records import Records, fingerprints
@@ -21,7 +22,7 @@ _CONDITIONS = {
     "image budgets": ("max_pixels",),
 }
 _MOST_PAIRED = 12  # runs; their pairs grow with the square
-_NOT_AN_ARM = ("seed", "split_seed", "wandb", "batch_size", "threads", "cache_gb", "vllm_url", "prm_url")
+_NOT_AN_ARM = ("seed", "split_seed", "wandb", "batch_size", "threads", "cache_gb", "vllm_url", "prm_url", "teacher_url")
 _TRAINING_PHASES = ("screen", "vote", "preflight", "train")
 
 
@@ -40,6 +41,8 @@ def _caveats(runs: Sequence[Records]) -> list[str]:
             if len(values) > 1:
                 sentences.append(f"These runs had different {what}: --{name} was {' and '.join(values)}.")
     for run in runs:
+        if helpers := " and ".join(taught_by(run)):
+            sentences.append(f"{run.path.name} had help from {helpers}, so it is not label-free.")
         pools = run.phases["after" if run.command == "train" else "eval"].values()
         if (share := metrics.reply_rates(pools)["truncated"]) >= MANY_CUT_OFF:
             sentences.append(f"In {run.path}, {share:.0%} of the replies were cut off.")

@@ -159,9 +159,10 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
     scored, curve = headline(pools)
     rows = records.predictions
     if any("alone" in row for row in rows.values()):  # the wide vote, and what each of its steps gives
+        has_others = settings["consult"] != "none" or records.progress.teachers
         stages = ["alone", *["without_neighbours"] * ("neighbours" in settings["consult"])]
         by_stage = {s: marks(data, {name: row.get(s, row["answer"]) for name, row in rows.items()}) for s in stages}
-        scored = {plain: correct} | (by_stage if settings["consult"] != "none" else {})
+        scored = {plain: correct} | (by_stage if has_others else {})
     elif settings["selector"] != "majority":
         scored["selected"] = correct
     summary: dict[str, Any] = {

@@ -9,7 +9,7 @@ import jinja2
 import yaml
 
 from ttrl.data.scoring import is_correct
-from ttrl.data.types import Question
+from ttrl.data.types import OTHERWISE, Question
 from ttrl.predictions import name_of
 from ttrl.report import charts, tables
 from ttrl.report.answers import check_queue, same
@@ -39,6 +39,7 @@ def render_page(records: Records, summary: Mapping[str, Any]) -> str:
         summary=summary,
         headline=tables.headline(summary),
         classes=tables.by_class(summary),
+        voters=tables.by_voter(summary),
         details=tables.details(summary),
         glossary=tables.GLOSSARY,
         charts=charts.charts(summary),
@@ -50,6 +51,7 @@ def render_page(records: Records, summary: Mapping[str, Any]) -> str:
             "cards": sorted(cards, key=lambda card: "trained on" in card["tags"]),
             "lists": list(lists),
             "queue": queue,
+            "none": "classes" in summary and shown[0].choices and name_of(shown[0], OTHERWISE) or None,
             "gallery": "classes" in summary,
             "names": [pair for q in shown[:1] for pair in zip(q.labels, q.choices, strict=False)],
             "storage": records.state.id,  # a rescored run starts from its own record
@@ -138,6 +140,7 @@ class _Card:
             "votes": [[title, tally] for title, tally in votes.items() if tally],
             "pools": [self._pool(title, pools[phase]) for phase, title in titles.items() if phase in pools],
             "history": history,
+            "voters": [[voter, name_of(question, answer)] for voter, (answer, _) in row.get("voters", {}).items()],
         }
 
 

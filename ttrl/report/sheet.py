@@ -10,11 +10,10 @@ from dataclasses import replace
 
 from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
-from ttrl.predictions import Prediction, name_of, prediction_of
+from ttrl.predictions import NOT_TOLD, Prediction, prediction_of, with_answer
 from ttrl.runs.records import Records
 
 COLUMNS = ("id", "image", "answer", "confidence", "runner_up")
-CHECKED, CORRECTED, NOT_TOLD = "checked", "corrected", "drawn, not answered"
 _FORMULA = re.compile(r"'*\s*[\t\r=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(?:\.\d+)?")
 
@@ -26,10 +25,8 @@ def predictions_of(records: Records) -> list[Prediction]:
         if question.id not in records.predictions and question.id not in lost:
             continue
         prediction = prediction_of(question, records.predictions.get(question.id), lost.get(question.id, ""))
-        if answer := name_of(question, records.answers.get(question.id, {}).get("answer")):
-            agrees = answer == prediction.answer
-            other, note = (prediction.runner_up, CHECKED) if agrees else (prediction.answer, CORRECTED)
-            prediction = replace(prediction, answer=answer, confidence=1.0, runner_up=other, note=note)
+        if answer := records.answers.get(question.id, {}).get("answer"):
+            prediction = with_answer(prediction, question, records.predictions.get(question.id, {}), answer)
         elif question.id in records.answers:
             prediction = replace(prediction, note=NOT_TOLD)
         made.append(prediction)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from ttrl.data.types import OTHERWISE
 from ttrl.predictions import name_of
 from ttrl.report import metrics
 from ttrl.report.answers import estimate, same
@@ -32,11 +33,36 @@ def summarise(records: Records, latex_failures: Mapping[str, int]) -> dict[str, 
         "latex_failures": dict(latex_failures),
         "key_from_answers": records.is_answered,
     }
+    more |= {"voters": voters(records), "taught_by": taught_by(records), "inherited": records.progress.inherited}
+    more["answers_learnt"] = any("uncorrected" in row for row in records.predictions.values())
+    more["strangers"] = sum(
+        row["answer"] == OTHERWISE for row in records.predictions.values() if settings.get("otherwise")
+    )
     if records.answers and not all(name in records.data.key for name in records.predictions):
         more["checks"] = estimate(records)
     summary |= {name: value for name, value in more.items() if value}
     summary["seconds"] = dict.fromkeys(_PHASES, 0.0) | records.state.seconds
     return json.loads(json.dumps({"format": SUMMARY_FORMAT, "verdict": verdict(summary)} | summary))
+
+
+def taught_by(records: Records) -> list[str]:
+    count = len(records.learnt) if records.command == "train" else 0
+    helpers = [*records.progress.inherited, *records.progress.teachers.values()]
+    return list(dict.fromkeys(helpers + [f"{count} of the user's answers"] * bool(count)))
+
+
+def voters(records: Records) -> list[dict[str, Any]]:
+    """Each voter's mean weight and, with a key, its accuracy where it voted. In training, on the training questions."""
+    said = {name: row["voters"] for name, row in records.predictions.items() if "voters" in row}
+    table = []
+    for voter in dict.fromkeys([*(voter for row in said.values() for voter in row), *records.progress.teachers]):
+        votes = {name: row[voter] for name, row in said.items() if voter in row}
+        right = metrics.marks(records.data, {name: answer for name, (answer, _) in votes.items()})
+        weight = fmean([weight for _, weight in votes.values()] or [0])
+        name = f"{voter}: {records.progress.teachers[voter]}" if voter in records.progress.teachers else voter
+        table.append({"voter": name, "weight": weight, "votes": len(votes), "missing": len(said) - len(votes)})
+        table[-1] |= metrics.accuracy(right.values())
+    return table
 
 
 def classes(records: Records) -> list[dict[str, Any]]:
@@ -112,7 +138,7 @@ def summarise_training(records: Records) -> dict[str, Any]:
     }
     if majority := metrics.marks(data, votes):
         before["majority"], scored["majority"] = fmean(majority.values()), majority
-    if scored["after"] and records.settings["consult"] != "none":  # the labels of the sheet
+    if scored["after"] and (records.settings["consult"] != "none" or progress.teachers):  # the labels of the sheet
         after["majority"] = fmean(metrics.marks(data, {n: records.predictions[n]["answer"] for n in names}).values())
     summary = {
         "command": "train",

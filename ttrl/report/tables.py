@@ -122,7 +122,7 @@ def _evaluation(summary: Summary) -> Table:
         if name == f"pass@{last.get('k')}" and last["guessing"]:
             rows.append([f"{name} of blind guessing", percent(last["guessing"]), "", ""])
     cost = summary["cost"]
-    note = (
+    note = bool(cost["calls"]) * (
         f"Per question: {cost['calls']:.1f} calls, {cost['tokens']:.1f} tokens, "
         f"{cost['layer_applications']:.0f} layer applications ({cost['passes']:.1f} passes)."
     )
@@ -139,6 +139,21 @@ def by_class(summary: Summary) -> Table | None:
     ]
     header = ["Class", "Labelled so", "In the key", "Right", "Mistaken for"]
     return Table("Classes", header, rows, last_is_text=True).without_blanks() if rows else None
+
+
+def by_voter(summary: Summary) -> Table | None:
+    rows = [
+        [row["voter"], f"{row['weight']:.2f}", percent(row.get("accuracy")), str(row["missing"] or "")]
+        for row in summary.get("voters", [])
+    ]
+    note = "Weights are found without labels. " + (
+        "On the training questions." if summary["command"] == "train" else ""
+    )
+    return (
+        Table("Voters", ["Voter", "Weight", "Right", "No vote"], rows, note.strip()).without_blanks()
+        if rows[1:]
+        else None
+    )
 
 
 def _shares(rows: Sequence[Summary], label: str, columns: Sequence[str]) -> list[list[str]]:
@@ -310,7 +325,8 @@ def _print_table(table: Table) -> None:
 
 def print_summary(summary: Summary, labels: Path) -> None:
     folder = labels.parent
-    _print_table(headline(summary))
+    for table in filter(None, (by_voter(summary), headline(summary))):
+        _print_table(table)
     _say(f"\n{summary['verdict']}\nLabels: {labels}\nReport: {folder / files.REPORT}")
     if summary["command"] == "train":
         _say(f"Adapter: {folder / files.ADAPTER}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ttrl.data.formats.cells import some_of
+from ttrl.rewards.voters import TEACHER
 
 Summary = Mapping[str, Any]
 
@@ -17,6 +18,7 @@ def verdict(summary: Summary) -> str:
     is_training = summary["command"] == "train"
     sentences = ["This is the demo, on generated shapes."] * summary["demo"]
     sentences += _training(summary) if is_training else _evaluation(summary)
+    sentences += _outside_help(summary)
     if summary.get("key_from_answers"):
         sentences.append("The answer key is the answers that you gave.")
     sides = [summary["before"], summary["after"]] if is_training else [summary["metrics"]]
@@ -27,6 +29,25 @@ def verdict(summary: Summary) -> str:
     if lost := summary.get("lost"):
         sentences.append(f"{len(lost)} {_LEFT_OUT}: {some_of(list(lost), _NAMED_LOST)}.")
     return " ".join(sentences)
+
+
+def _outside_help(summary: Summary) -> list[str]:
+    helpers, sentences = summary.get("taught_by", []), []
+    taught = helpers if summary["command"] == "train" else summary.get("inherited", [])
+    if taught:
+        sentences.append(f"The adapter was taught by {' and '.join(taught)}, so this is not label-free.")
+    if heard := [helper for helper in helpers if helper not in taught]:
+        sentences.append(f"The vote heard {' and '.join(heard)}.")
+    for voter in summary.get("voters", ()):
+        if voter["voter"].startswith(TEACHER) and voter["missing"]:
+            sentences.append(f"{voter['missing']} questions had no vote from {voter['voter'].partition(': ')[2]}.")
+    if summary.get("answers_learnt"):
+        sentences.append(
+            "Your answers corrected the other labels. Where they count in an accuracy, it is cross-validated."
+        )
+    if strangers := summary.get("strangers"):
+        sentences.append(f"{strangers} photos seem to be of no listed class.")
+    return sentences
 
 
 def failure(summary: Summary) -> str | None:
@@ -90,11 +111,15 @@ def _checks(checks: Summary) -> list[str]:
             f"On {checks['sampled']} {how}, the labels were {checks['accuracy']:.1%} right "
             f"(95% interval {low:.1%} to {high:.1%})."
         )
+    if "accuracy_uncorrected" in checks:
+        sentences.append(f"Before your answers, they were {checks['accuracy_uncorrected']:.1%} right.")
     if gain := checks.get("gain"):
         opening = _outcome(gain["interval"]) if checks["drawn_by_ttrl"] else "Training's gain"
         evidence = f"from {gain['checked']} of the {gain['changed']} changed answers"
         sentences.append(f"{opening}: {_points(gain['difference'], gain['interval'])}, {evidence}.")
-    if "accuracy" not in checks and not gain:
+    if "accuracy" not in checks and not gain and checks["trained_on"]:
+        sentences.append("The adapter was trained on them, so they give no accuracy. Check some more in the report.")
+    elif "accuracy" not in checks and not gain:
         sentences.append("None was drawn at random, so they give no accuracy. Use the report's Check view for that.")
     elif not checks["drawn_by_ttrl"]:
         sentences.append("That holds for the rest only if you chose these at random; the report's Check view does.")
@@ -117,7 +142,11 @@ def _evaluation(summary: Summary) -> list[str]:
     label = {
         "selected": f"The {summary['selector']} selector",
         "majority": "The wide vote" if "alone" in metrics else "The majority vote",
-        "greedy": "Greedy decoding",
+        "greedy": "The wide vote"
+        if "alone" in metrics
+        else "The model"
+        if summary.get("voters")
+        else "Greedy decoding",
     }
     low, high = summary["intervals"][name]
     sentences = [

@@ -4,10 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy
 
 from ttrl.answers.equality import group_answers
+from ttrl.predictions import decision
 from ttrl.rollouts.types import Rollout
 
 Shares = dict[str, float]  # by answer, the leader first
@@ -20,7 +22,9 @@ class Vote:
     candidates: Sequence[str]
     values: Sequence[float]  # their shares. Unreadable replies keep what is missing from 1
     voters: Mapping[str, numpy.ndarray] = field(default_factory=dict)  # the log-scores that each gave
+    weights: Mapping[str, float] = field(default_factory=dict)  # what each voter counted for
     without_neighbours: numpy.ndarray | None = None  # the shares before look-alikes had their say
+    uncorrected: str | None = None  # the winner without the user's answers, if it learnt from some
     spelling: Mapping[str, str] = field(default_factory=dict)  # the candidate for each answer that equals it
 
     @classmethod
@@ -42,6 +46,14 @@ class Vote:
 
     def candidate(self, answer: str | None) -> str | None:
         return answer and self.spelling.get(answer, answer)
+
+    def parts(self) -> dict[str, Any]:
+        """For its row of predictions.jsonl: each voter's choice and weight."""
+        chosen = {voter: self.best(self.voters[voter]) for voter in self.weights if voter in self.voters}
+        return {"voters": {voter: [answer, round(self.weights[voter], 3)] for voter, answer in chosen.items()}}
+
+    def decision(self) -> dict[str, Any]:
+        return decision(self.winner, self.shares) | ({"uncorrected": self.uncorrected} if self.uncorrected else {})
 
     def best(self, scores: numpy.ndarray) -> str:
         return self.candidates[int(scores.argmax())]

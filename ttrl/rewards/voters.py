@@ -2,34 +2,58 @@
 
 import base64
 import copy
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from scipy.special import log_softmax
 
-from ttrl.data.types import Question
+from ttrl.data.types import OTHERWISE, Question
 from ttrl.errors import UserError
 from ttrl.journal import EVIDENCE, Batches, Row, Work
 from ttrl.models.paths import STANDARD, LayerPath
 from ttrl.models.prompts import plain_picture
 from ttrl.plugins import declares, traits_of
+from ttrl.predictions import option_named
 from ttrl.processes import from_main
-from ttrl.rewards.combine import BLANK, CAPTION, LEAST_CAPTIONS, LEAST_NEIGHBOURHOOD, NAMES, NEIGHBOURS, POOL, combine
+from ttrl.rewards.combine import (
+    BLANK,
+    CAPTION,
+    LEAST_CAPTIONS,
+    LEAST_NEIGHBOURHOOD,
+    LEAST_REPEATS,
+    LOOKS,
+    NAMES,
+    NEIGHBOURS,
+    NONE,
+    POOL,
+    Said,
+    combine,
+)
 from ttrl.rewards.vote import Vote, majority_vote
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import Rollout
 from ttrl.rollouts.wording import BY_NAME, OptionPrompt, Wording, caption_prompt, option_prompt, suits_names
 
-Scores = Iterable[Any]  # for each question: its candidates' log-scores, or None from a voter that cannot help
+Scores = Iterable[Any]  # for each question: its candidates' log-scores, or one answer, or None where it cannot help
+TEACHER, SURVEY, AFTER, EVALUATION = "teacher", "survey", "after", "eval"  # phases of evidence.jsonl
 Voter = Callable[..., Scores]
 Candidates = Sequence[tuple[str, ...]]
-_LEAST_REPEATS = 5
+Draw = Callable[[], Sequence[Sequence[Rollout]]]
+_ODDS_ON_AN_ANSWER = 9  # from a voter that gives no scores, before it is weighed
 _BLANKS, _BLANK_SIDE = ("white", "grey", "black"), 448
 _UNSEEN = 0.25  # the votes that an option is given for not having been drawn
 _LOWEST = -100.0  # below a voter's best score: what stands for minus infinity
+
+
+class Contrast(NamedTuple):
+    """What a contrastive model says of a question."""
+
+    scores: numpy.ndarray
+    looks: numpy.ndarray
+    none: numpy.ndarray  # one score, for no listed class
 
 
 @dataclass(frozen=True)
@@ -37,7 +61,6 @@ class VoterTraits:
     applies: Callable[["Panel", Question], bool] = lambda panel, question: True  # judged before any model is loaded
     needs: str | None = None  # of the engine's `Offers`
     takes_panel: bool = False  # as a third argument. Its `policy` is the model
-    gives_looks: bool = False  # a vector for each question, in place of scores
 
 
 voter = declares(VoterTraits)
@@ -67,10 +90,8 @@ class Panel:
         seated.policy, seated._blanks = policy, {}
         return seated
 
-    def poll(
-        self, phase: str, questions: Sequence[Question], draw: Callable[[], Sequence[Sequence[Rollout]]]
-    ) -> list[Row]:
-        """A row of evidence.jsonl for each question, whose pool `draw` gives.
+    def hear(self, questions: Sequence[Question], draw: Draw) -> dict[str, dict[str, numpy.ndarray]]:
+        """What each voter says of each question, whose pool `draw` gives.
 
         The voters' results are read only after that, so one pass over an image serves them all.
         """
@@ -79,10 +100,13 @@ class Panel:
         self.pools = dict(zip((question.id for question in questions), draw(), strict=True))
         said = {q.id: {POOL: self._pool(q)} for q in questions if q.choices and self.pools[q.id]}
         for name, given in scores.items():
-            for question, values in _checked(name, self.voters[name], asked[name], given):
-                said.get(question.id, {})[name] = values
-        stored = {name: {voter: _to_text(values) for voter, values in voters.items()} for name, voters in said.items()}
-        return [{"question_id": q.id, "phase": phase, "said": stored.get(q.id, {})} for q in questions]
+            for question, values in zip(asked[name], as_said(name, asked[name], given), strict=True):
+                said.get(question.id, {}).update(values)
+        return said
+
+    def poll(self, phase: str, questions: Sequence[Question], draw: Draw) -> list[Row]:
+        said = self.hear(questions, draw)
+        return [evidence_row(question, phase, said.get(question.id, {})) for question in questions]
 
     def _ask(self, name: str, questions: Sequence[Question]) -> Scores:
         function = self.voters[name]
@@ -114,42 +138,62 @@ class Panel:
         return numpy.mean([[values[option] for option in options] for values in known], axis=0)
 
 
-def _checked(
-    name: str, function: Voter, questions: Sequence[Question], given: Scores
-) -> Iterator[tuple[Question, Any]]:
+def as_said(name: str, questions: Sequence[Question], given: Scores) -> list[dict[str, numpy.ndarray]]:
     rows = list(given) if isinstance(given, Iterable) else []
     if len(rows) != len(questions):
         raise UserError(f"The voter {name} must give scores, or None, for each of {len(questions)} questions.")
-    for question, row in zip(questions, rows, strict=True):
-        if row is None:
-            continue
-        values = numpy.array(row.tolist() if hasattr(row, "tolist") else row, float)
-        if not traits_of(function, VoterTraits).gives_looks:
-            if values.shape != (len(question.choices),) or not numpy.isfinite(values.max()):
-                raise UserError(
-                    f"The voter {name} must give {len(question.choices)} log-scores for {question.id}, not {row}."
-                )
-            values = numpy.nan_to_num(values, neginf=values.max() + _LOWEST)
-        yield question, values
+    return [_as_said(name, question, row) for question, row in zip(questions, rows, strict=True)]
 
 
-def _to_text(values: numpy.ndarray) -> str:
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+def _as_said(name: str, question: Question, row: Any) -> dict[str, numpy.ndarray]:
+    if isinstance(row, Contrast):
+        return {name: row.scores, name + LOOKS: row.looks, name + NONE: row.none}
+    if isinstance(row, str):
+        letter = option_named(question, row)
+        lead = numpy.log(_ODDS_ON_AN_ANSWER * (len(question.choices) - 1))
+        if letter == OTHERWISE and question.otherwise:
+            return {name: numpy.zeros(len(question.choices)), name + NONE: numpy.array([lead])}
+        row = lead * numpy.equal(question.letters, letter) if letter and letter != OTHERWISE else None
+    if row is None or name == NEIGHBOURS:
+        return {} if row is None else {name: row}
+    try:
+        values = numpy.array(row.tolist() if hasattr(row, "tolist") else row, float).reshape(len(question.choices))
+        numpy.asarray_chkfinite(values.max())
+    except (TypeError, ValueError):
+        count = len(question.choices)
+        raise UserError(f"The voter {name} must give {count} log-scores for {question.id}, not {row}.") from None
+    return {name: numpy.nan_to_num(values, neginf=values.max() + _LOWEST)}
+
+
+def evidence_row(question: Question, phase: str, said: Said) -> Row:
+    texts = {voter: base64.b64encode(values.astype("<f4").tobytes()).decode() for voter, values in said.items()}
+    return {"question_id": question.id, "phase": phase, "said": texts}
+
+
+def conclude(
+    questions: Sequence[Question], evidence: Iterable[Row], phases: Collection[str], answers: Mapping[str, str]
+) -> dict[str, Vote]:
+    """The vote of these `phases` of a run. The teachers, which are asked once, have their say in each."""
+    said: dict[str, dict[str, numpy.ndarray]] = defaultdict(dict)
+    for row in evidence if phases else ():
+        if row["phase"] in phases or row["phase"].startswith(TEACHER):
+            said[row["question_id"]] |= {
+                v: numpy.frombuffer(base64.b64decode(t), "<f4") for v, t in row["said"].items()
+            }
+    return combine(questions, said, answers)
 
 
 def hold_vote(
-    questions: Sequence[Question], poll: Work, batches: Batches, counter: str, *phases: Collection[str]
+    questions: Sequence[Question],
+    poll: Work,
+    batches: Batches,
+    counter: str,
+    answers: Mapping[str, str],
+    *phases: Collection[str],
 ) -> list[dict[str, Vote]]:
-    """Gathers what the voters say, saving as it goes, and concludes a vote from the evidence of each of `phases`."""
-
-    def conclude(wanted: Collection[str]) -> dict[str, Vote]:
-        rows = (row for row in batches.journal.read(EVIDENCE) if row["phase"] in wanted and row["said"])
-        texts = {row["question_id"]: row["said"].items() for row in rows}
-        said = {name: {v: numpy.frombuffer(base64.b64decode(t), "<f4") for v, t in row} for name, row in texts.items()}
-        return combine(questions, said)
-
+    """Gathers what the voters say, saving as it goes, and concludes a vote for each of `phases`."""
     batches.run(counter, questions, poll)
-    return from_main(lambda: list(map(conclude, phases)))
+    return from_main(lambda: [conclude(questions, batches.journal.read(EVIDENCE), some, answers) for some in phases])
 
 
 def _by_name(panel: Panel, question: Question) -> OptionPrompt:
@@ -182,7 +226,7 @@ def caption(questions: Sequence[Question], candidates: Candidates, panel: Panel)
 
 def _has_a_blank(panel: Panel, question: Question) -> bool:
     # A question of its own may hold the answer in its words, and the blank picture would take that out too.
-    is_repeated = panel.repeats[question.text] >= min(_LEAST_REPEATS, panel.repeats.total())
+    is_repeated = panel.repeats[question.text] >= min(LEAST_REPEATS, panel.repeats.total())
     return bool(question.images) and (panel.asks(NAMES, question) or (panel.wording.by_name(question) and is_repeated))
 
 
@@ -199,7 +243,7 @@ def _has_neighbours(panel: Panel, question: Question) -> bool:
     return bool(question.images) and suits_names(question) and panel.repeats[question.text] >= LEAST_NEIGHBOURHOOD
 
 
-@voter(applies=_has_neighbours, needs="embeds", takes_panel=True, gives_looks=True)
+@voter(applies=_has_neighbours, needs="embeds", takes_panel=True)
 def neighbours(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
     """How each photo looks to the vision tower, for label propagation."""
     return map(panel.policy.engine.embed, questions)

@@ -22,9 +22,9 @@ _Result = TypeVar("_Result")
 class Ledger:
     """What each question has cost, and which have lost their picture. A run's engines share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, lost: dict[str, str] | None = None) -> None:
         self.by_question: dict[str, Counter[str]] = defaultdict(Counter)
-        self.lost: dict[str, str] = {}
+        self.lost = {} if lost is None else lost
 
     def settle(self, question_id: str) -> dict[str, int]:
         spent = self.by_question.pop(question_id, Counter())

@@ -29,25 +29,31 @@ RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _SECONDS_FOR_A_REPLY = 1800
 
 
+def client_for(url: str, key: str | None, **options: Any) -> httpx.Client:
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL:
+        address = httpx.URL()
+    if address.scheme not in ("http", "https") or not address.host:
+        raise UserError("A server's address is a URL, such as http://127.0.0.1:8000.")
+    is_local = address.host in ("127.0.0.1", "localhost", "::1")  # no proxy for this machine
+    return httpx.Client(
+        base_url=address, headers={"Authorization": f"Bearer {key}"} if key else {}, trust_env=not is_local, **options
+    )
+
+
 class VllmEngine:
     # It keeps one KV cache for each attention module, and returns neither whole distributions nor image features.
     offers = Offers(reuses_layers=False, measures_certainty=False, ranks=True)
 
     def __init__(self, url: str, model_name: str, prompter: Prompter) -> None:
         self.prompter = prompter
-        key = os.environ.get("VLLM_API_KEY")
-        try:
-            address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
-        except httpx.InvalidURL:
-            raise UserError("The vLLM server's address is no URL, such as http://127.0.0.1:8000.") from None
-        self._url = address.copy_with(userinfo=b"", query=None)  # fit to be shown
-        self._client = httpx.Client(
-            base_url=address,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(_SECONDS_FOR_A_REPLY, connect=10),
-            limits=httpx.Limits(max_connections=IN_FLIGHT),
-            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
-        )
+        options = {
+            "timeout": httpx.Timeout(_SECONDS_FOR_A_REPLY, connect=10),
+            "limits": httpx.Limits(max_connections=IN_FLIGHT),
+        }
+        self._client = client_for(url.rstrip("/").removesuffix("/v1"), os.environ.get("VLLM_API_KEY"), **options)
+        self._url = self._client.base_url.copy_with(userinfo=b"", query=None)  # fit to be shown
         self._images: LRUCache[str, str] = LRUCache(256 << 20, len)
         self._adapter: str | None = None
         self._base = self._find_model(model_name)

@@ -64,6 +64,12 @@ def suits_names(question: Question) -> bool:
     return is_short and can_be_named(question) and not _CITES_THE_LIST.search(question.text)
 
 
+def is_class_list(questions: Sequence[Question]) -> bool:
+    """They share one list of options, which can be asked by name."""
+    closed = [question for question in questions if question.choices]
+    return len(set(map(frozenset, {question.choices for question in closed}))) == 1 and all(map(suits_names, closed))
+
+
 @functools.lru_cache(1024)
 def _can_be_named(text: str, choices: tuple[str, ...]) -> bool:
     are_distinct = len(set(map(spoken, choices))) == len(set(choices))  # else they would split their likelihood

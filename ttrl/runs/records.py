@@ -35,6 +35,7 @@ def question_row(data: QuestionSet, question: Question) -> Row:
     """In the columns of a question file, so that it can be read back as one."""
     row: Row = {"id": question.id, "images": [image.name for image in question.images]}
     row |= {"question": question.text, "choices": list(question.choices), "kind": question.kind}
+    row |= {"otherwise": question.otherwise} if question.otherwise else {}
     row |= {"class_labels": list(question.labels)} if question.labels else {}
     if gold := data.key.get(question.id):
         row["answer"] = gold.accepted[0] if len(gold.accepted) == 1 else list(gold.accepted)
@@ -69,7 +70,9 @@ def read_questions(path: Path) -> QuestionSet:
             for image, sketch in zip(images, row["sketches"], strict=True):
                 image.sketch = sketch
             choices, labels = tuple(row["choices"]), tuple(row.get("class_labels", ()))
-            questions.append(Question(row["id"], row["question"], images, choices, row["kind"], labels))
+            questions.append(
+                Question(row["id"], row["question"], images, choices, row["kind"], labels, row.get("otherwise", ""))
+            )
             strata[row["id"]] = row["strata"]
             if answer := row.get("answer"):
                 accepted = tuple(answer) if isinstance(answer, list) else (answer,)
@@ -131,9 +134,14 @@ class Records:
 
     @cached_property
     def data(self) -> QuestionSet:
-        """With the user's answers as the key, if they cover every question."""
-        key = {name: Gold((row["answer"],)) for name, row in self.answers.items() if row["answer"]}
-        return replace(self.stored, key=key) if self.is_answered else self.stored
+        """The user's answers are the key if they cover every question. None counts that an adapter was trained on."""
+        given = {name: Gold((row["answer"],)) for name, row in self.answers.items() if row["answer"]}
+        key = given if self.is_answered else self.stored.key
+        return replace(self.stored, key={name: gold for name, gold in key.items() if name not in self.learnt})
+
+    @cached_property
+    def learnt(self) -> set[str]:
+        return set(self.progress.learnt)
 
     @property
     def command(self) -> str:

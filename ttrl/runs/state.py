@@ -18,8 +18,8 @@ from ttrl.runs.migrate import current_state
 FORMAT = 3
 # Where and how fast, not what. The data and the adapter are known by their content.
 _FREE_ON_RESUME = (
-    *("batch_size", "threads", "cache_gb", "vllm_url", "vllm_args", "prm_url", "wandb", "preflight"),
-    *("data", "score_on", "source", "image_root", "adapter"),
+    *("batch_size", "threads", "cache_gb", "vllm_url", "vllm_args", "prm_url", "teacher_url", "wandb", "preflight"),
+    *("data", "score_on", "source", "image_root", "adapter", "answers"),
 )
 
 

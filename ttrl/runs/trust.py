@@ -8,7 +8,7 @@ from typing import Any
 from ttrl.errors import UserError
 
 HIDDEN = "***"
-_SERVERS = ("vllm_url", "prm_url")
+_SERVERS = ("vllm_url", "prm_url", "teacher_url")
 _PARTS = ("reader", "reward", "method", "selector", "engine", "consult")
 _GRPO_THAT_REACH_OUT = ("report_to", "trackio", "logging_dir", "accelerator_config", "log_completions_hub", "debug")
 
@@ -44,8 +44,7 @@ def risky(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that import code, reach a server or upload."""
     found = {name: settings[name] for name in (*_SERVERS, "vllm_args") if settings.get(name)}
     found |= {name: settings[name] for name in _PARTS if re.search(r"[:.]", str(settings.get(name) or ""))}
-    if ":" in str(settings.get("prm")):
-        found["prm"] = settings["prm"]
+    found |= {name: settings[name] for name in ("prm", "teacher") if ":" in str(settings.get(name))}
     if settings.get("wandb") == "online":
         found["wandb"] = "online"
     grpo = settings.get("grpo") or {}
@@ -55,7 +54,8 @@ def risky(settings: Mapping[str, Any]) -> dict[str, Any]:
 def require_again(stored: Mapping[str, Any], given: Mapping[str, Any], source: object) -> None:
     repeated = {*given, *(f"grpo.{name}" for name in given.get("grpo") or ())}
     if missing := {name: value for name, value in risky(without_secrets(stored)).items() if name not in repeated}:
-        flags = " ".join(f"--{name} {shlex.quote(str(value))}" for name, value in missing.items())
+        values = ((name, value if isinstance(value, list) else [value]) for name, value in missing.items())
+        flags = " ".join(f"--{name} {shlex.join(map(str, words))}" for name, words in values)
         raise UserError(
             f"{source} holds settings that import code or reach a server, and ttrl acts on those only when you give "
             f"them yourself. If you trust them, add: {flags}"

@@ -11,19 +11,19 @@ from functools import partial
 from typing import Any
 
 from ttrl.data.types import Question
-from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Batches, Journal, Outcome, Rows
+from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Batches, Journal, Outcome, Row, Rows
 from ttrl.models.load import LoadedModel
 from ttrl.predictions import decision, name_of
 from ttrl.processes import from_main, world
 from ttrl.rewards.combine import NAMES
 from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.vote import Vote
-from ttrl.rewards.voters import Panel, hold_vote
+from ttrl.rewards.voters import AFTER, SURVEY, TEACHER, Panel, hold_vote
 from ttrl.rollouts.policy import LogProbs
 from ttrl.rollouts.types import GREEDY, LABELLING_SIZE, Variant
 from ttrl.training.callback import GuardCallback
 from ttrl.training.guard import PROBE_QUESTIONS, Vitals, probe
-from ttrl.training.loop import SURVEY, Loop, schedule
+from ttrl.training.loop import Loop, schedule
 from ttrl.training.preflight import preflight
 from ttrl.training.recipe import build_arguments, visit_count
 from ttrl.training.trainers import ExactTrainer, SampledTrainer
@@ -70,7 +70,9 @@ def learn(
 
     def on_visit(epoch: int) -> None:
         if panel and recipe.revote and epoch > loop.vote_epoch:
-            loop.hold_vote(questions, panel.on(loop.policy), epoch, replace(batches, journal=Journal(journal.path)))
+            scratch = Journal(journal.path)
+            scratch.append(EVIDENCE, (row for row in journal.read(EVIDENCE) if row["phase"].startswith(TEACHER)))
+            loop.hold_vote(questions, panel.on(loop.policy), epoch, replace(batches, journal=scratch))
             loop.votes = {name: Vote.of(vote.shares) for name, vote in loop.votes.items()}
 
     record = partial(journal.append, ROLLOUTS)
@@ -132,15 +134,19 @@ def before_and_after(loop: Loop, questions: Sequence[Question], voting: Collecti
         if old and new:
             voted = [at for at, question in enumerate(share) if question.id in voting]
             rows[EVIDENCE] = old.poll("vote", [share[at] for at in voted], lambda: [before()[at] for at in voted])
-            rows[EVIDENCE] += new.poll("after", share, lambda: [pool[1:] or pool for pool in after()])
+            rows[EVIDENCE] += new.poll(AFTER, share, lambda: [pool[1:] or pool for pool in after()])
         for (first, *votes), (last, *_) in zip(before(), after(), strict=True):
             phases = [("before", first), *(("vote", rollout) for rollout in votes), ("after", last)]
             rows[ROLLOUTS] += [replace(rollout, phase=phase).to_row() for phase, rollout in phases]
         return rows
 
+    def row(name: str) -> Row:
+        before = decision(None, untrained[name].shares)["shares"] if name in untrained else None
+        parts = taught[name].parts() if name in taught else {}
+        return {"question_id": name, "untrained": before} | trained[name].decision() | parts
+
     with journal.timing("rollouts"):
-        untrained, trained = hold_vote(questions, work, batches, "scored", [SURVEY, "vote"] * bool(voting), ["after"])
-    leading = {name: decision(None, vote.shares)["shares"] for name, vote in untrained.items()}
-    rows = ({"question_id": n, **decision(v.winner, v.shares), "untrained": leading.get(n)} for n, v in trained.items())
+        phases = [SURVEY], [SURVEY, "vote"] * bool(voting), [AFTER]
+        taught, untrained, trained = hold_vote(questions, work, batches, "scored", loop.recipe.answers, *phases)
     if panel:
-        journal.rewrite(PREDICTIONS, rows)
+        journal.rewrite(PREDICTIONS, map(row, trained))

@@ -16,18 +16,17 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from ttrl.data.types import Question
+from ttrl.data.types import OTHERWISE, Question
 from ttrl.journal import EVIDENCE, Batches, Rows
 from ttrl.models.paths import STANDARD
 from ttrl.rewards.favourite import Favourites
 from ttrl.rewards.vote import Vote, majority_vote
-from ttrl.rewards.voters import Panel, hold_vote
+from ttrl.rewards.voters import SURVEY, Panel, hold_vote
 from ttrl.rollouts.policy import LogProbs, Policy, unrotate
 from ttrl.rollouts.types import Pool, Rollout, Variant
 from ttrl.seeds import derive_seed
 from ttrl.training.recipe import Recipe
 
-SURVEY = "survey"
 _EPSILON = 1e-4  # TRL's, beside a group's standard deviation
 
 
@@ -69,8 +68,8 @@ class Loop:
         for visit, rollouts in zip(visits, pools, strict=True):
             question, size = visit.question, len(rollouts) if exact else self.recipe.size
             rollouts = [replace(r, phase="train", epoch=visit.epoch) for r in self._weighed(question, rollouts)]
-            vote = self.votes.get(question.id) or majority_vote(rollouts)
-            if rollouts and question.id not in self.policy.engine.lost:
+            vote = self.votes.get(question.id) or majority_vote([*rollouts, *self._given(question)])
+            if rollouts and question.id not in self.policy.engine.lost and vote.winner != OTHERWISE:
                 rewards = self.recipe.reward(question, [replace(rollout, vote=vote) for rollout in rollouts])
             else:
                 rewards = [0.0] * size
@@ -78,9 +77,16 @@ class Loop:
             groups.append(Group([*trained, *rollouts[size:]], vote.agreement))
         return groups
 
+    def _given(self, question: Question) -> list[Rollout]:
+        """The user's answer outweighs any pool."""
+        answer = self.recipe.answers.get(question.id)
+        return [Rollout(question.id, answer, answer, weight=1e9)] if answer else []
+
     def _options(self, visit: Visit) -> list[Rollout]:
         question = visit.question
         if question.id not in self.votes or question.id in self.policy.engine.lost:
+            return []
+        if self.votes[question.id].winner == OTHERWISE:  # not even the KL: it is of no class
             return []
         request = self.policy.request(question, Variant(), visit.epoch)
         return [
@@ -127,7 +133,10 @@ class Loop:
             return {EVIDENCE: rows}
 
         questions = [question for question in questions if question.choices]
-        (self.votes,), self.vote_epoch = hold_vote(questions, poll, batches, "surveyed", [SURVEY]), epoch
+        (self.votes,), self.vote_epoch = (
+            hold_vote(questions, poll, batches, "surveyed", self.recipe.answers, [SURVEY]),
+            epoch,
+        )
         if favourites := self.favourites:
             voted = {question: self.votes[question.id].shares for question in questions if question.id in self.votes}
             for question, shares in voted.items():
@@ -135,6 +144,10 @@ class Loop:
             for question, shares in voted.items():
                 discounts = zip(shares, favourites.weights(question, shares), strict=True)
                 self.votes[question.id] = Vote.of({letter: shares[letter] * discount for letter, discount in discounts})
+
+        self.votes |= {
+            q.id: majority_vote(given) for q in questions if q.id in self.votes and (given := self._given(q))
+        }
 
     def reference(self, question: Question, shift: int) -> LogProbs:
         """The initial model's log-probabilities. The vote has most of them."""

@@ -52,6 +52,7 @@ class Recipe:
     epochs: int = 3
     exact: bool = False  # take GRPO's expected gradient, in place of sampling it
     panel: Panel | None = None  # holds the vote before the steps. Without one, each pool votes at its visit
+    answers: Mapping[str, str] = field(default_factory=dict)  # that the user gave
     revote: bool = False  # hold the wide vote anew in each epoch
     balance: bool = False
     preflight: bool = True

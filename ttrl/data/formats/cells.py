@@ -4,7 +4,6 @@ import ast
 import json
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -104,12 +103,6 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # an integer column with gaps arrives as floats
         value = int(value)
     return str(value).replace("\r\n", "\n").strip()
-
-
-def loosely(name: str) -> str:
-    """One spelling for `Blue_Jay`, `blue-jay` and `blue jay.`, which keeps `-5` apart from `5`."""
-    spaced = re.sub(r"_|(?<=[^\W\d])[-‐–](?=[^\W\d])", " ", unicodedata.normalize("NFC", name).casefold())
-    return " ".join(spaced.replace("’", "'").split()).removesuffix(".")
 
 
 def as_list(value: Any) -> list[Any] | None:

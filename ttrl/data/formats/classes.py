@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from ttrl.data.formats.cells import as_text, loosely, mostly
+from ttrl.answers.equality import loosely
+from ttrl.data.formats.cells import as_text, mostly
 from ttrl.data.formats.tables import open_text, read_file
 from ttrl.data.types import MAX_NAME_CHARACTERS, MAX_OPTIONS
 from ttrl.errors import UserError

@@ -8,6 +8,7 @@ from itertools import count, islice, takewhile
 from typing import Any
 
 from ttrl.answers import LETTERS
+from ttrl.answers.equality import loosely
 from ttrl.data.formats.cells import (
     ASSISTANT,
     CHATS,
@@ -20,7 +21,6 @@ from ttrl.data.formats.cells import (
     bare,
     column_name,
     is_blank,
-    loosely,
     mostly,
     role_of,
 )

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ttrl.answers.equality import loosely
 from ttrl.data.formats.cells import (
     DataTable,
     TableRow,
     are_splits,
     find_split,
-    loosely,
     mostly,
     names_split,
     same_split,
@@ -126,7 +126,7 @@ def _answers(folder: Path, trails: Trails, config: DataConfig) -> dict[Path, str
         if at >= len(levels):
             raise UserError(f"--columns.answer {given}: no photo in {folder} lies that deep.")
     elif config.choices:
-        return _option_answers(folder, trails, config.choices)
+        return _option_answers(folder, trails, config.choices, config.otherwise)
     elif (level := _class_level(folder, levels)) is None:
         return {}
     else:
@@ -162,7 +162,7 @@ def _class_level(folder: Path, levels: Sequence[set[str]]) -> int | None:
     return next(iter(worded or numbered), None)
 
 
-def _option_answers(folder: Path, trails: Trails, classes: Any) -> dict[Path, str]:
+def _option_answers(folder: Path, trails: Trails, classes: Any, otherwise: str | None) -> dict[Path, str]:
     """A folder may go by a class's label or by its name, and may have an index before that."""
     options = _by_spelling(classes)
 
@@ -172,10 +172,12 @@ def _option_answers(folder: Path, trails: Trails, classes: Any) -> dict[Path, st
 
     named = {trail: list(filter(None, map(label_of, trail))) for trail in sorted(set(trails.values()) - {()})}
     strays = ["/".join(trail) for trail, found in named.items() if not found]
+    if otherwise and len(strays) < len(named):
+        return {path: (named[trail] or [otherwise])[-1] for path, trail in trails.items() if trail}
     if strays and len(strays) < len(named):
         raise UserError(
             f"{folder}: the class folder {strays[0]!r} is none of the options [{some_of(list(classes), 26)}]. "
-            "Add it to --choices, or run without a key: --columns.answer none."
+            "Add it to --choices, give --otherwise, or run without a key: --columns.answer none."
         )
     if strays:
         logger.info("No sub-folder of %s is named after an option, so there is no answer key.", folder)

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from ttrl.answers import LETTERS, extract_answer
 from ttrl.answers.choices import label_index
+from ttrl.answers.equality import loosely
 from ttrl.answers.values import parse_number
-from ttrl.data.formats.cells import Unsettled, as_list, as_text, loosely, mostly, some_of, unpacked
+from ttrl.data.formats.cells import Unsettled, as_list, as_text, mostly, some_of, unpacked
 from ttrl.data.formats.chats import as_turns, content_of
 from ttrl.data.formats.options import labelled
 from ttrl.data.types import LABELS, AnswerFormat, Gold, Question

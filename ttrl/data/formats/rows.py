@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ttrl.answers import LETTERS, Kind
+from ttrl.answers.equality import loosely
 from ttrl.data.formats.cells import (
     CLASS_ANSWERS,
     REPLY_ANSWERS,
@@ -25,7 +26,7 @@ from ttrl.data.formats.kinds import asks_for_a_number
 from ttrl.data.formats.options import Likelihood, Listing, Options, find_listing, parse_cells
 from ttrl.data.formats.pictures import PictureFinder, image_values, looks_like_an_image
 from ttrl.data.images import Picture
-from ttrl.data.types import LABELS, MAX_NAME_CHARACTERS, MAX_OPTIONS, DataConfig, Gold, Question
+from ttrl.data.types import LABELS, MAX_NAME_CHARACTERS, MAX_OPTIONS, OTHERWISE, DataConfig, Gold, Question
 from ttrl.errors import UserError
 
 MAX_QUESTION_CHARACTERS = 100_000
@@ -195,7 +196,7 @@ class RowReader:
         name = as_text(self.columns.cell(row, "id")) or f"row-{row.number}"
         if re.search("[\ud800-\udfff]", name + text + "".join(choices)):
             raise UserError("its text holds half of a Unicode character")
-        kind = "choice" if choices else self._open_kind(row, text)
+        kind, otherwise = "choice" if choices else self._open_kind(row, text), self._config.otherwise or ""
         return Question(
             name + (f"-{row.turn}" if row.turn else ""),
             text,
@@ -203,6 +204,7 @@ class RowReader:
             choices,
             kind,
             self._labels * (choices is self._names),
+            otherwise,
         )
 
     def _stated_kind(self, row: TableRow) -> str:
@@ -216,6 +218,8 @@ class RowReader:
 
     def _entry(self, draft: _Draft, question: Question) -> KeyEntry:
         row, answers = draft.row, draft.answers
+        if question.otherwise and [loosely(answer) for answer in answers] == [loosely(question.otherwise)]:
+            return KeyEntry(row.where, question, (), gold=Gold((OTHERWISE,)))
         column = [name for name in self.columns.roles["answer"] if not is_blank(row.cells.get(name))][:1]
         is_class = "answer" not in self.columns.mapped and bool(among(column, CLASS_ANSWERS))
         if question.choices is self._names:

@@ -40,7 +40,7 @@ function showCount() {
 function correction(item) {
   const options = data.lists[item.list];
   const field = options.length
-    ? element("select", {}, ...["", ...options].map((name) => element("option", { value: name }, titled(name))))
+    ? element("select", {}, ...["", ...options, ...(data.none ? [data.none] : [])].map((name) => element("option", { value: name }, titled(name))))
     : element("input", {});
   field.value = given[item.id]?.answer ?? "";
   field.onchange = () => {
@@ -80,7 +80,7 @@ function showCheck() {
   asked = item?.id;
   byId("checked").textContent = item ? `${done} checked. About ${ENOUGH} usually settle it.` : "All are checked.";
   byId("undo").disabled = !done;
-  byId("unsure").disabled = !item;
+  for (const button of [byId("unsure"), byId("none")]) if (button) button.disabled = !item;
   if (!item) return byId("asked").replaceChildren();
   const options = data.lists[item.list];
   const buttons = options.map((name, at) => element("button", { value: name, onclick: once(() => decide(name)) },
@@ -116,10 +116,12 @@ function save() {
 byId("save").onclick = save;
 byId("undo").onclick = once(undo);
 byId("unsure").onclick = once(() => decide(null));
+if (data.none) byId("none").onclick = once(() => decide(data.none));
 addEventListener("storage", () => show());
 addEventListener("keydown", (event) => {
   if (state.view !== "check" || byId("dialog").open || event.target.tagName === "INPUT" || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
   if (event.key === "Backspace") undo();
+  else if (event.key.toLowerCase() === "n") byId("none")?.click();
   else if (event.key === "?") byId("unsure").click();
   else byId("asked").querySelectorAll("button:has(kbd)")[KEYS.indexOf(event.key)]?.click();
 });

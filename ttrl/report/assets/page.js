@@ -50,6 +50,7 @@ function card(item) {
       options.length <= (data.lists.length > 1 || !data.gallery ? LISTED_OPTIONS : 0) && element("ol", { type: "A" }, ...options.map((name) => element("li", {}, name))),
       element("p", { className: "answers" }, ...answers, item.gold !== null && answer("Key: ", item.gold, null)),
       ...item.votes.map(([title, vote]) => element("p", { className: "vote" }, `${title}: ${tally(vote)}`)),
+      item.voters.length > 1 && element("p", { className: "note" }, item.voters.map(([voter, label]) => `${voter}: ${titled(label)}`).join(" · ")),
       ...item.pools.map(pool),
       item.history.length > 0 && element("p", { className: "note" }, "Votes during training"),
       ...item.history.map(pool),
