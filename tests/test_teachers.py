@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import threading
+import unicodedata
 import weakref
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -65,8 +66,12 @@ def write_answers(names, path="answers.csv"):
 
 
 def test_a_function_or_a_sheet_that_knows_outvotes_a_model_that_does_not(folder):
+    Path("photos/red-9.png").rename("photos/red-é.png")
     assert right(ttrl.predict(**folder)) < 0.7 and right(ttrl.predict(**folder, teacher="mine.py:by_name")) == 1
-    rows = [{"file": f"/elsewhere/{path}", "label": truth(path).title()} for path in sorted(Path("photos").iterdir())]
+    rows = [
+        {"file": unicodedata.normalize("NFD", f"/elsewhere/{path}"), "label": truth(path).title()}
+        for path in sorted(Path("photos").iterdir())
+    ]
     plain.write_rows("my tool.csv", [*rows[2:], rows[0] | {"label": "mauve"}, {"file": "other.png", "label": "red"}])
     assert right(ttrl.predict(**folder, teacher=Path("my tool.csv"), output="run")) > 0.95
     assert (voter_of("run")["votes"], voter_of("run")["missing"]) == (46, 2) and voter_of("run")["weight"] > 0.5

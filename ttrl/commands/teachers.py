@@ -117,7 +117,7 @@ def _as_a_voter(panel: Panel, questions: Sequence[Question], candidates: Candida
 
 def _read_labels(path: Path, questions: Sequence[Question]) -> dict[str, str]:
     """Rows of other photos are passed over, and a label that is no option costs its vote."""
-    finder, labels, usable = Finder(questions), dict[str, str](), 0
+    finder, labels, unusable = Finder(questions), dict[str, str](), []
     for row in read_file(path, ("id", "answer", *_PREDICTED)).rows:
         cells = {name: from_cell(as_text(value)) for name, value in row.cells.items()}
         columns = among(cells, _PREDICTED) or among(cells, ["answer"]) or [n for n in cells if role_of(n) == "answer"]
@@ -129,14 +129,12 @@ def _read_labels(path: Path, questions: Sequence[Question]) -> dict[str, str]:
             continue
         if labels.setdefault(question.id, cells[columns[0]]) != cells[columns[0]]:
             raise UserError(f"{row.where}: {question.id!r} has another label in an earlier row.")
-        usable += bool(option_named(question, labels[question.id]))
-    if 2 * usable <= len(labels):
-        problem = (
-            f"most of its labels, such as {next(iter(labels.values()))!r}, are no options"
-            if labels
-            else "it names none of these questions by `id` or `image`"
-        )
-        raise UserError(f"The teacher {path} cannot vote: {problem}.")
+        if not option_named(question, labels[question.id]):
+            unusable.append(labels[question.id])
+    if not labels:
+        raise UserError(f"The teacher {path} names none of these questions by `id` or `image`.")
+    if 2 * len(unusable) >= len(labels):
+        raise UserError(f"Most labels of the teacher {path}, such as {unusable[0]!r}, are no options.")
     return labels
 
 

@@ -6,6 +6,7 @@ a whole record, and replaces the run's. Any other adds to it.
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -163,5 +164,5 @@ class Finder:
 
 
 def _tails(path: str) -> list[str]:
-    parts = re.split(r"[/\\]", path)[-32:]
+    parts = re.split(r"[/\\]", unicodedata.normalize("NFKC", path))[-32:]
     return ["/".join(parts[at:]) for at in range(len(parts))]
