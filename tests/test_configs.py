@@ -37,7 +37,7 @@ def used(run):
 
 
 def test_every_recipe_parses_and_names_its_command_and_a_benchmark(small):
-    runs = [(command, given) for command, runs in map(read_sweep, SWEEPS) for given in runs.values()]
+    runs = [(command, given) for command, runs, _ in map(read_sweep, SWEEPS) for given in runs.values()]
     assert len(runs) == 66
     for command, given in runs:
         assert given["data"] in BENCHMARKS

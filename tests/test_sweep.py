@@ -47,9 +47,11 @@ def test_a_sweep_survives_a_stop_and_a_refusal_and_ends_in_a_table(small, monkey
         json.loads(Path(f"sweep/arch_seed-{seed}/summary.json").read_text())["change"]["difference"] for seed in (0, 1)
     ]
     arch = result["arms"][1]
-    assert (
-        arch["gain"] == pytest.approx(fmean(gains)) and "rollouts=arch" in arch["arm"] and arch["training_seconds"] > 0
-    )
+    assert arch["gain"] == pytest.approx(fmean(gains)) and arch["arm"] == "arch" and arch["training_seconds"] > 0
+    (pair,) = result["arm_pairs"]
+    assert (pair["from"], pair["to"], pair["seeds"]) == ("plain", "arch", 2)
+    assert pair["difference"] == pytest.approx(arch["after"] - result["arms"][0]["after"])
+    assert arch["vote"] == pytest.approx(fmean(plain.summary_of(run)["before"]["majority"] for run in arch["runs"]))
     assert "does not fit a model of 8 layers" in result["failures"]["deep_seed-1"]
     assert len(list(csv.DictReader(Path("sweep/comparison.csv").read_text(encoding="utf-8-sig").splitlines()))) == 4
     assert (
@@ -119,3 +121,18 @@ def test_self_bleu_equals_sacrebleus_own(texts):
         BLEU(effective_order=True).sentence_score(t, texts[:at] + texts[at + 1 :]).score for at, t in enumerate(texts)
     ]
     assert diversity(texts) == pytest.approx(max(0, 1 - fmean(scores) / 100), abs=1e-9)
+
+
+def test_the_baselines_run_and_the_table_says_where_arms_are_not_alike(small, checkpoint):
+    sweep = yaml.safe_load((Path(__file__).parents[1] / "configs/baselines.yaml").read_text())
+    arms = sweep["grid"]["arm"]
+    arms["teacher"]["teacher"], arms["layer-reuse"]["paths"] = checkpoint("gemma3"), "2:4"
+    arms["longer and faster"] = {"epochs": 3, "learning_rate": 0.01}
+    base = small | {"limit": 6, "adapt": 2, "epochs": 1, "guard": False, "preflight": False}
+    plain.main(*write_sweep("train", base, {"arm": arms}))
+    result = json.loads(Path("sweep/comparison.json").read_text())
+    assert [arm["arm"] for arm in result["arms"]] == list(arms) and len(result["arm_pairs"]) == 28
+    text = Path("sweep/comparison.md").read_text()
+    assert all(
+        words in text for words in ("0.0001 and 0.01", "longer and faster 6", "not label-free", "sft to teacher")
+    )

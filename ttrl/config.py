@@ -23,6 +23,8 @@ RANGES = dict.fromkeys(_AT_LEAST_ONE.split(), (1, math.inf)) | {
     "lora_dropout": (0, 0.99),
 }
 
+Metric = Literal["exact", "relaxed", "anls", "vqa"]
+
 
 @dataclass
 class ModelConfig:
@@ -62,6 +64,8 @@ class PoolConfig:
     Args:
         ask: letters shows a list; names ranks each option's text as the reply; auto takes names where the questions
             share one list. Default: auto, but letters in eval.
+        instruction: The line after the question, in place of the built-in one. An adapter brings its own.
+        system: A system prompt. An adapter brings its own.
         consult: Voters besides the pool: auto, none, or some of names,caption,blank,neighbours,module:function.
             Default: auto, but none for letters in eval.
         teacher: A further voter, and may repeat: a contrastive model such as SigLIP, another VLM, a sheet of labels, or
@@ -99,6 +103,8 @@ class PoolConfig:
     teacher: str | list[str] | None = None
     teacher_url: str | None = None
     answers: str | None = None
+    instruction: str | None = None
+    system: str | None = None
 
 
 @dataclass
@@ -106,6 +112,7 @@ class RunConfig(PoolConfig, ModelConfig, DataConfig):
     """The run.
 
     Args:
+        metric: How open answers are scored. Default: the benchmark's own rule, else exact.
         seed: Seeds the sampling and the adapter.
         output: The run folder. Default: a new one under runs/.
         resume: Finish the run in --output.
@@ -120,6 +127,7 @@ class RunConfig(PoolConfig, ModelConfig, DataConfig):
     wandb: Literal["offline", "online", "off"] | None = None
     batch_size: int | None = None
     threads: int | None = None
+    metric: Metric | None = None
 
 
 @dataclass
@@ -133,6 +141,7 @@ class TrainConfig(RunConfig):
         epochs: Passes over them. Default: as many as make 200 steps, up to 3; 3 if sampled. Times the processes.
         gradient: exact is GRPO's expected gradient, for closed sets of answers. auto takes it wherever it can,
             except in the papers' recipe (--ask letters --consult none).
+        loss: sft is plain cross-entropy on the rewarded answers, with no KL: a baseline.
         learning_rate: Default: 1e-4, falling to 0, for the exact gradient on a model up to 1,024 wide. Else the
             paper's 1e-5.
         revote: Hold the wide vote anew in each epoch, with the adapter as it is then.
@@ -169,6 +178,7 @@ class TrainConfig(RunConfig):
     lora_alpha: int = 64
     lora_dropout: float | None = None
     grpo: dict[str, Any] = field(default_factory=dict)
+    loss: Literal["grpo", "sft"] = "grpo"
 
 
 @dataclass
@@ -234,6 +244,7 @@ class RescoreConfig(SelectionConfig):
     """Rescoring. Settings that are not given stay the run's.
 
     Args:
+        metric: How open answers are scored.
         answers: A file of ids and right answers, such as the one that the report saves.
         reader: Your own answer reader, as module:function.
         engine: The engine for the critic, if the run used one of your own.
@@ -250,5 +261,6 @@ class RescoreConfig(SelectionConfig):
     vllm_url: str | None = None
     vllm_args: str | None = None
     data: str | None = None
+    metric: Metric | None = None
     wandb: Literal["offline", "online", "off"] | None = None
     output: str | None = None

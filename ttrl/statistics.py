@@ -12,9 +12,14 @@ from scipy import stats
 _Z = 1.959963984540054
 
 
-def wilson(correct: int, total: int) -> tuple[float, float]:
-    interval = stats.binomtest(correct, total).proportion_ci(method="wilson")
-    return float(interval.low), float(interval.high)
+def wilson(correct: float, total: int) -> tuple[float, float]:
+    """With parts of a point it errs on the wide side."""
+    size = total + _Z**2
+    centre, margin = (
+        (correct + _Z**2 / 2) / size,
+        _Z * math.sqrt(correct * (total - correct) / total + _Z**2 / 4) / size,
+    )
+    return max(0.0, centre - margin) * (correct > 0), min(1.0, centre + margin) if correct < total else 1.0
 
 
 def clopper_pearson(correct: int, total: int) -> tuple[float, float]:
@@ -45,16 +50,15 @@ class Paired:
     p_value: float
 
 
-def paired(before: Sequence[bool], after: Sequence[bool]) -> Paired:
+def paired(before: Sequence[float], after: Sequence[float]) -> Paired:
     """McNemar's exact test, and Agresti and Min's interval, which stays honest when few answers differ."""
-    fixed = sum(new and not old for old, new in zip(before, after, strict=True))
-    broken = sum(old and not new for old, new in zip(before, after, strict=True))
-    total = len(before) + 2
-    centre = (fixed - broken) / total
-    margin = _Z * math.sqrt(fixed + broken + 1 - (fixed - broken) ** 2 / total) / total
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    fixed, broken = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    net, total = sum(changes), len(before) + 2
+    margin = _Z * math.sqrt(sum(change**2 for change in changes) + 1 - net**2 / total) / total
     p_value = float(stats.binomtest(fixed, fixed + broken).pvalue) if fixed + broken else 1.0
-    interval = max(-1.0, centre - margin), min(1.0, centre + margin)
-    return Paired(len(before), fixed, broken, (fixed - broken) / len(before), interval, p_value)
+    interval = max(-1.0, net / total - margin), min(1.0, net / total + margin)
+    return Paired(len(before), fixed, broken, net / len(before), interval, p_value)
 
 
 def over_seeds(runs: Sequence[Mapping[str, float]]) -> tuple[float, tuple[float, float]]:

@@ -11,6 +11,7 @@ from ttrl.models.paths import parse_paths
 from ttrl.plugins import find_part, traits_of
 from ttrl.rewards.functions import Traits as RewardTraits
 from ttrl.runs.trust import secrets_in
+from ttrl.training.recipe import SAMPLING_FIELDS
 
 # Fields of GRPOConfig that would be ignored or would break a promise, by prefix.
 _GRPO_REFUSED = {
@@ -58,6 +59,8 @@ def check_training(config: TrainConfig, traits: RewardTraits) -> None:
         and (config.gradient == "exact" or config.consult not in (None, "none") or config.teacher)
     ):
         raise UserError("A wide vote is frozen already, so --reward frozen would be majority. Leave it out.")
+    if config.loss == "sft" and (idle := [n for n in config.grpo if n.startswith(("beta", *SAMPLING_FIELDS))]):
+        raise UserError(f"--grpo.{idle[0]} does not apply to --loss sft.")
     if "is_gold" in traits.takes and not traits.control:
         raise UserError("A reward that takes is_gold must declare that it is a control.")
     if traits.needs_certainty and not offers(config).measures_certainty:

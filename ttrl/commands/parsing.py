@@ -23,7 +23,7 @@ from ttrl.runs.files import CONFIG, STATE
 
 Settings = dict[str, Any]  # those that the user stated, and nothing else
 
-_TEXT_SETTINGS = ("question", "choices", "paths", "otherwise")
+_TEXT_SETTINGS = ("question", "choices", "paths", "otherwise", "instruction", "system")
 # Fields of GRPOConfig that mean the same as one of ours.
 _GRPO_ALIASES = {
     "num_generations": "n",

@@ -16,7 +16,7 @@ from ttrl.commands.teachers import Teacher, find_teachers
 from ttrl.config import EvalConfig, RunConfig, TrainConfig
 from ttrl.data.formats.cells import some_of
 from ttrl.data.load import read_digests
-from ttrl.data.scoring import is_correct
+from ttrl.data.scoring import is_correct, with_metric
 from ttrl.data.types import DataConfig, Question, QuestionSet
 from ttrl.errors import CannotWork, UserError
 from ttrl.eval.methods import METHODS
@@ -112,10 +112,11 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
     is_measured = exact and prompter.config.get_text_config().hidden_size <= MEASURED_WIDTH
     rate = _unless_given(config.learning_rate, MEASURED_RATE if is_measured else PAPER_RATE)
     recipe = Recipe(
-        _bound(reward, config, data),
+        _bound(reward, config, with_metric(data, config.metric)),
         size,
         epochs,
         exact,
+        config.loss == "sft",
         panel if is_wide else None,
         revote=config.revote and traits.votes and not traits.frozen,
         balance=balance,
@@ -338,7 +339,15 @@ def _bound(reward: Callable[..., Any], config: TrainConfig, data: QuestionSet) -
 
 def _wording(config: RunConfig, closed: bool) -> Wording:
     is_named, is_closed = config.ask == "names", closed and _can_rank(config)
-    return Wording(bool(config.reasoning), config.max_new_tokens, not config.thinking, is_named, is_closed)
+    return Wording(
+        bool(config.reasoning),
+        config.max_new_tokens,
+        not config.thinking,
+        is_named,
+        is_closed,
+        config.instruction,
+        config.system or "",
+    )
 
 
 def _pool(config: RunConfig, size: int) -> Pool:

@@ -34,14 +34,17 @@ from ttrl.runs.migrate import current_evidence
 from ttrl.runs.records import Records, as_resumed, read_records, stored_question_rows
 
 _BATCH = 16
-_NO_SELECTION = {"answers", "output", "wandb", "imageclef", "data", "engine", "vllm_url", "vllm_args", "prm_url"}
+_FOR_ANY_RUN = {"answers", "metric", "output", "wandb"}
+_NO_SELECTION = _FOR_ANY_RUN | {"imageclef", "data", "engine", "vllm_url", "vllm_args", "prm_url"}
 _REPAIRS = ["none", "all-unreadable", "every"]
 
 
 def rescore(path: Path, given: Settings) -> dict[str, Any]:
     original, changes = read_records(path), {name: v for name, v in given.items() if v is not None}
-    if original.command == "train" and changes.keys() - {"answers", "output", "wandb"}:
-        raise UserError(f"{path} is a training run, which takes only --answers. To select anew, evaluate its adapter.")
+    if original.command == "train" and changes.keys() - _FOR_ANY_RUN:
+        raise UserError(
+            f"{path} is a training run: give only --answers or --metric. To select anew, evaluate its adapter."
+        )
     selects, file = bool(changes.keys() - _NO_SELECTION), changes.pop("answers", None)
     answers = read_answers(Path(file).expanduser(), original) if file else original.answers
     if changes.get("imageclef"):

@@ -18,7 +18,7 @@ from ttrl.runs.state import read_state
 
 AnyConfig = TypeVar("AnyConfig", TrainConfig, EvalConfig)
 SCORED = "score_on:"  # before the ids of a second file, which may well repeat the first's
-_OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask")
+_OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask", "instruction", "system")
 _LOCAL_PATHS = ("source", "image_root", "model", "adapter", "prm", "prm_system_prompt", "answers")
 
 
@@ -48,7 +48,7 @@ def starting_config(kind: type[AnyConfig], command: str, given: Settings) -> tup
     brought = brought_by(find_adapter(given["adapter"])) if given.get("adapter") else {}
     if given.get("adapter") and "data" not in given and brought.get("data") != "demo":
         raise UserError("Say what to run the adapter on: --data, with a file or a folder; or --data demo, for shapes.")
-    base = from_mapping(kind, {name: brought[name] for name in _OF_THE_MODEL if brought.get(name)})
+    base = from_mapping(kind, {name: brought[name] for name in _OF_THE_MODEL if brought.get(name) not in (None, False)})
     return _anchored(kind(**base | stated)), set(stated)
 
 

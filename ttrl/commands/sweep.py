@@ -24,18 +24,19 @@ from ttrl.report.publish import publish
 from ttrl.report.tables import print_comparison
 from ttrl.report.verdict import failure
 from ttrl.runs import trust
-from ttrl.runs.files import STATE, SUMMARY
+from ttrl.runs.files import STATE, SUMMARY, write_atomically
 from ttrl.runs.records import read_records
 from ttrl.runs.state import read_state, refuse_changes
 from ttrl.seeds import derive_seed
 
 MAX_RUNS = 10_000
+_ARMS = "arms.json"
 _KINDS = {"train": TrainConfig, "eval": EvalConfig, "predict": EvalConfig}
 logger = logging.getLogger(__name__)
 
 
-def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Settings]]:
-    """The command, and each run's settings by the name of its folder. A flag replaces the axis of its name."""
+def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Settings], dict[str, str]]:
+    """The command, and each run's settings and arm, by its folder's name. A flag replaces the axis of its name."""
     sweep = read_yaml(path)
     command, base, grid = sweep.get("command"), sweep.get("base") or {}, sweep.get("grid") or {}
     if sweep.keys() - {"command", "base", "grid"} or command not in _KINDS or not grid:
@@ -47,30 +48,34 @@ def read_sweep(path: Path, flags: Sequence[str] = ()) -> tuple[Any, dict[str, Se
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise UserError(f"{path} has {count:,} runs, over the limit of {MAX_RUNS:,}.")
     runs: dict[str, Settings] = {}
+    arms: dict[str, str] = {}
     for cell in product(*axes):
         settings = base
-        for _, changes in cell:
+        for _, _, changes in cell:
             settings = merged(settings, changes)
-        name = "_".join(label for label, _ in cell) or "run"
+        name = "_".join(label for label, _, _ in cell) or "run"
         if name in runs or {"output", "resume"} & settings.keys():
             raise UserError(f"{path} repeats the run {name}, or sets output or resume.")
+        arms[name] = ", ".join(title for _, title, _ in cell if title)
         try:
             runs[name] = merged(from_mapping(_KINDS[command], settings), common)
         except UserError as error:
             raise UserError(f"{path}, in the run {name}: {error}") from None
-    return command, runs
+    return command, runs, arms
 
 
-def _axis(path: Path, name: str, values: Any) -> list[tuple[str, Settings]]:
-    """A setting with a list of values; or any name, with arms that each set several."""
+def _axis(path: Path, name: str, values: Any) -> list[tuple[str, str, Settings]]:
+    """A setting with a list of values; or any name, with arms that each set several. Each gets a folder and a title."""
     if isinstance(values, dict) and values and all(isinstance(arm, dict | None) for arm in values.values()):
-        return [(_label(str(arm)), settings or {}) for arm, settings in values.items()]
+        return [(_label(str(arm)), str(arm), settings or {}) for arm, settings in values.items()]
     if not isinstance(values, list) or not values:
         raise UserError(f"{path}: in the grid, {name} needs a list of values, or named arms.")
     group, _, field = name.partition(".")
+    shown = [(value, trust.without_secrets({name: value})[name]) for value in values]
+    is_seed = name in ("seed", "split_seed")
     return [
-        (_label(f"{name}-{trust.without_secrets({name: value})[name]}"), {group: {field: value} if field else value})
-        for value in values
+        (_label(f"{name}-{text}"), "" if is_seed else f"{name}={text}", {group: {field: value} if field else value})
+        for value, text in shown
     ]
 
 
@@ -83,7 +88,7 @@ def _label(text: str) -> str:
 
 def run_sweep(file: str, output: Path, flags: Sequence[str] = ()) -> dict[str, str]:
     """Returns the reason for each run that failed or was refused."""
-    command, runs = read_sweep(find_config(file), flags)
+    command, runs, arms = read_sweep(find_config(file), flags)
     failures = {}
     for number, (name, given) in enumerate(runs.items(), start=1):
         logger.info("\nRun %d of %d: %s", number, len(runs), name)
@@ -99,6 +104,8 @@ def run_sweep(file: str, output: Path, flags: Sequence[str] = ()) -> dict[str, s
             logger.warning("It did not finish: %s", failures[name])
         gc.collect()
     finished = [output / name for name in runs if name not in failures]
+    if finished:
+        from_main(lambda: write_atomically(output / _ARMS, json.dumps(arms, indent=1)))
     from_main(lambda: run_comparison(finished, output, failures=failures))
     return failures
 
@@ -132,9 +139,10 @@ def run_comparison(
     found = [inner for path in paths for inner in _runs_in(path)]
     if len(found) < 2 and failures is None:
         raise UserError("Name at least two runs.")
-    result = compare(
-        [read_records(path) for path in found], failures or {}, must_share=failures is None and found == list(paths)
-    )
+    files = filter(Path.is_file, {path.parent / _ARMS for path in found})
+    names = {file.parent / run: str(arm) for file in files for run, arm in read_object(file).items()}
+    must_share = failures is None and found == list(paths)
+    result = compare([read_records(path) for path in found], failures or {}, must_share, names)
     if output:
         publish(result, output)
     if as_json:

@@ -1,14 +1,17 @@
-"""Whether an answer is right: by equality, or by a benchmark's own rule."""
+"""What an answer is worth: by equality, or by a benchmark's own rule."""
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+
+from rapidfuzz.distance import Levenshtein
 
 from ttrl.answers import same_answer
 from ttrl.answers.open_ended import normalise_text
 from ttrl.answers.values import parse_number
-from ttrl.data.types import Gold
+from ttrl.data.types import Gold, QuestionSet
 
 
 def _numeric(matches: Callable[[Fraction, Fraction], bool], answer: str, gold: str) -> bool:
@@ -32,8 +35,21 @@ def _mmmu_open(answer: str, gold: str) -> bool:
     return found or same_answer(answer, gold)
 
 
-RULES: dict[str, Callable[[str, str], bool]] = {
+def _within(tolerance: Fraction) -> Callable[[str, str], bool]:
+    return partial(_numeric, lambda given, expected: abs(given - expected) <= tolerance * abs(expected))
+
+
+def _anls(answer: str, gold: str) -> float:
+    similarity = Levenshtein.normalized_similarity(*(" ".join(text.lower().split()) for text in (answer, gold)))
+    return similarity if similarity > 0.5 else 0.0
+
+
+RULES: dict[str, Callable[[str, str], float]] = {
     "equal": same_answer,
+    "exact": same_answer,
+    "relaxed": _within(Fraction(1, 20)),
+    "anls": _anls,
+    "vqa": lambda answer, gold: same_answer(answer, gold) or _words(answer) == _words(gold),
     "words": lambda answer, gold: _words(answer) == _words(gold),
     "truncated": partial(_numeric, lambda given, expected: int(given) == expected),
     "mmmu-open": _mmmu_open,
@@ -41,10 +57,33 @@ RULES: dict[str, Callable[[str, str], bool]] = {
 }
 
 
+def score(answer: str | None, gold: Gold) -> float:
+    """From 0 to 1. Only ANLS and VQA accuracy give a part of a point."""
+    marks = [answer is not None and RULES[gold.rule](answer, accepted) for accepted in gold.accepted]
+    if gold.rule == "vqa" and len(marks) > 3:  # three people must agree, with each left out in turn
+        return sum(min(1, (sum(marks) - mark) / 3) for mark in marks) / len(marks)
+    return max(marks, default=False)
+
+
 def is_correct(answer: str | None, gold: Gold) -> bool:
-    return answer is not None and any(RULES[gold.rule](answer, accepted) for accepted in gold.accepted)
+    return score(answer, gold) > 0.5
+
+
+def with_metric(data: QuestionSet, metric: str | None) -> QuestionSet:
+    """It is for open answers. Without one, each keeps its benchmark's rule."""
+    closed = {question.id for question in data.questions if question.choices or not metric}
+    return replace(
+        data, key={n: gold if n in closed else replace(gold, rule=metric or "") for n, gold in data.key.items()}
+    )
+
+
+def is_reworded(first: str, second: str) -> bool:
+    """One is the other, put more briefly or spelt another way."""
+    fewer, more = sorted((set(first.casefold().split()), set(second.casefold().split())), key=len)
+    if re.search(r"\d", first + second):
+        return fewer <= more
+    return set(_words(" ".join(fewer))) <= set(_words(" ".join(more))) or _anls(first, second) >= 0.8
 
 
 def is_within(answer: str | None, gold: Gold, tolerance: Fraction) -> bool:
-    close = partial(_numeric, lambda given, expected: abs(given - expected) <= tolerance * abs(expected))
-    return answer is not None and any(close(answer, accepted) for accepted in gold.accepted)
+    return answer is not None and any(_within(tolerance)(answer, accepted) for accepted in gold.accepted)

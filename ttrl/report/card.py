@@ -20,7 +20,7 @@ from ttrl.runs.files import ADAPTER, write_atomically, write_unless_edited
 from ttrl.runs.records import Records
 
 CARD = "README.md"
-_KEPT = ("model", "dtype", "thinking", "reasoning", "ask", "consult")
+_KEPT = ("model", "dtype", "thinking", "reasoning", "ask", "consult", "instruction", "system", "loss")
 _STAND_IN = Question("", "Your question?", choices=("first option", "second option"), kind="choice")
 
 
@@ -48,7 +48,7 @@ def ship(records: Records, summary: Mapping[str, Any], asked: tuple[Prompter, Wo
 
 def _asking(records: Records, prompter: Prompter, wording: Wording) -> dict[str, Any]:
     settings, questions = records.settings, records.data.questions
-    asking: dict[str, Any] = {name: settings[name] for name in _KEPT} | {"max_pixels": prompter.max_pixels}
+    asking: dict[str, Any] = {name: settings.get(name) for name in _KEPT} | {"max_pixels": prompter.max_pixels}
     example = questions[0]
     if len({question.text for question in questions}) == 1:
         asking["question"] = example.text

@@ -1,16 +1,17 @@
 """Runs side by side on the questions that they share. Those that differ only in their seed form an arm."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ttrl.errors import UserError
 from ttrl.report import metrics
 from ttrl.report.answers import same
-from ttrl.report.summary import taught_by
+from ttrl.report.summary import taught_by, untrained_votes
 from ttrl.report.verdict import MANY_CUT_OFF
 from ttrl.rollouts.checked import UNITS
 from ttrl.runs.records import Records, fingerprints
@@ -18,7 +19,9 @@ from ttrl.statistics import over_seeds, paired
 
 _CONDITIONS = {
     "caps on a reply": ("max_new_tokens",),
-    "prompts": ("ask", "reasoning", "thinking"),
+    "prompts": ("ask", "reasoning", "thinking", "instruction", "system"),
+    "metrics": ("metric",),
+    "learning rates": ("learning_rate",),
     "image budgets": ("max_pixels",),
 }
 _MOST_PAIRED = 12  # runs; their pairs grow with the square
@@ -37,7 +40,8 @@ def _caveats(runs: Sequence[Records]) -> list[str]:
     sentences = []
     for what, names in _CONDITIONS.items():
         for name in names:
-            values = dict.fromkeys("the default" if (v := run.settings[name]) is None else str(v) for run in runs)
+            concerned = [run for run in runs if run.command == "train" or name != "learning_rate"]
+            values = dict.fromkeys("the default" if (v := r.settings.get(name)) is None else str(v) for r in concerned)
             if len(values) > 1:
                 sentences.append(f"These runs had different {what}: --{name} was {' and '.join(values)}.")
     for run in runs:
@@ -49,9 +53,17 @@ def _caveats(runs: Sequence[Records]) -> list[str]:
     return sentences
 
 
-def compare(runs: Sequence[Records], failures: dict[str, str], must_share: bool) -> dict[str, Any]:
-    """A sweep's runs need not share questions: its arms may be different data sets."""
-    result: dict[str, Any] = {"arms": arms(runs), "failures": failures, "caveats": _caveats(runs)}
+def compare(
+    runs: Sequence[Records], failures: dict[str, str], must_share: bool, names: Mapping[Path, str]
+) -> dict[str, Any]:
+    """A sweep's runs need not share questions: its arms may be different data sets. It `names` their arms."""
+    found = _arms(runs, names)
+    result: dict[str, Any] = {"arms": [_arm(*arm) for arm in found], "failures": failures, "caveats": _caveats(runs)}
+    result["arm_pairs"] = [pair for two in combinations(found[:_MOST_PAIRED], 2) if (pair := _between(*two))]
+    updates = {arm["arm"]: arm["updates"] for arm in result["arms"] if "updates" in arm}
+    if updates and min(updates.values()) < 0.9 * max(updates.values()):
+        counts = ", ".join(f"{arm} {count:.0f}" for arm, count in updates.items())
+        result["caveats"].append(f"These arms had different numbers of updates: {counts}.")
     side_by_side = _side_by_side(runs) if must_share or 1 < len(runs) <= _MOST_PAIRED else {}
     if must_share and not side_by_side and all(arm["seeds"] == 1 for arm in result["arms"]):
         raise UserError("These runs share no question.")
@@ -67,7 +79,7 @@ def _side_by_side(runs: Sequence[Records]) -> dict[str, Any]:
     labelled = [name for name in shared if all(name in run.data.key for run in runs)]
     for name in labelled:
         if len({run.data.key[name] for run in runs}) > 1:
-            raise UserError(f"These runs have different gold answers for question {name}.")
+            raise UserError(f"These runs have different gold answers, or metrics, for question {name}.")
     correct = [
         list(metrics.marks(run.data, {name: given[name] for name in labelled}).values())
         for run, given in zip(runs, answers, strict=True)
@@ -113,7 +125,13 @@ def _settings(run: Records) -> dict[str, str]:
     )
 
 
-def arms(runs: Sequence[Records]) -> list[dict[str, Any]]:
+class _Arm(NamedTuple):
+    label: str
+    runs: dict[Hashable, Records]  # by seed: a repeat is no new one
+    questions: set[Hashable | None]
+
+
+def _arms(runs: Sequence[Records], given: Mapping[Path, str]) -> list[_Arm]:
     groups: dict[tuple[tuple[str, str], ...], list[Records]] = defaultdict(list)
     for run in runs:
         groups[tuple(sorted(_settings(run).items()))].append(run)
@@ -129,20 +147,43 @@ def arms(runs: Sequence[Records]) -> list[dict[str, Any]]:
         {one for run in members for one in map(contents(run).get, answers_of(run))} for members in groups.values()
     ]
     shared = [own.intersection(*(other for other in scored if own & other)) or own for own in scored]
+    labels = [given.get(members[0].path) for members in groups.values()]
     return [
-        _arm(", ".join(f"{name}={one[name]}" for name in names if name in one) or "all runs", members, questions)
-        for one, members, questions in zip(settings, groups.values(), shared, strict=True)
+        _Arm(
+            labels.count(label) == 1 and label or ", ".join(f"{n}={one[n]}" for n in names if n in one) or "all runs",
+            {(run.settings["seed"], run.settings.get("split_seed")): run for run in members},
+            questions,
+        )
+        for label, one, members, questions in zip(labels, settings, groups.values(), shared, strict=True)
     ]
 
 
-def _marks(run: Records, phase: str, questions: Collection[Hashable]) -> dict[str, bool]:
+def _between(first: _Arm, second: _Arm) -> dict[str, Any] | None:
+    """The difference in accuracy, seed by seed and question by question."""
+    differences = []
+    for seed in (seed for seed in first.runs if seed in second.runs):
+        old, new = (_marks(arm.runs[seed], "after", first.questions & second.questions) for arm in (first, second))
+        if both := {name: new[name] - old[name] for name in new if name in old}:
+            differences.append(both)
+    if not differences:
+        return None
+    mean, interval = over_seeds(differences)
+    return {
+        "from": first.label,
+        "to": second.label,
+        "seeds": len(differences),
+        "difference": mean,
+        "interval": interval,
+    }
+
+
+def _marks(run: Records, phase: str, questions: Collection[Hashable]) -> dict[str, float]:
     content = contents(run)
     return metrics.marks(run.data, {n: a for n, a in answers_of(run, phase).items() if content[n] in questions})
 
 
-def _arm(label: str, runs: Sequence[Records], questions: Collection[Hashable]) -> dict[str, Any]:
-    seeds = {(run.settings["seed"], run.settings.get("split_seed")): run for run in runs}  # a repeat is no new seed
-    runs = list(seeds.values())
+def _arm(label: str, by_seed: Mapping[Hashable, Records], questions: Collection[Hashable]) -> dict[str, Any]:
+    runs = list(by_seed.values())
     arm: dict[str, Any] = {"arm": label, "runs": [str(run.path) for run in runs], "seeds": len(runs)}
     after = [_marks(run, "after", questions) for run in runs]
     if all(after):
@@ -159,6 +200,10 @@ def _arm(label: str, runs: Sequence[Records], questions: Collection[Hashable]) -
         gains = [{name: new[name] - old[name] for name in new} for old, new in zip(before, after, strict=True)]
         arm["before"], arm["gain_by_seed"] = over_seeds(before)[0], [fmean(gain.values()) for gain in gains]
         arm["gain"], arm["gain_interval"] = over_seeds(gains)
+        votes = [
+            metrics.marks(run.data, untrained_votes(run, list(marks))) for run, marks in zip(runs, after, strict=True)
+        ]
+        arm |= {"vote": over_seeds(votes)[0]} if all(votes) else {}
         if len(runs) == 1:
             test = paired(list(before[0].values()), list(after[0].values()))
             arm["gain_interval"], arm["p_value"] = test.interval, test.p_value

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from ttrl.data.benchmarks import BENCHMARKS
-from ttrl.data.scoring import is_correct, is_within
+from ttrl.data.scoring import is_correct, is_within, score
 from ttrl.data.types import QuestionSet
 from ttrl.rewards.vote import majority_vote
 from ttrl.rollouts.checked import UNITS
@@ -23,12 +23,12 @@ _DIVERSITY_QUESTIONS = 200
 _TIERS = (("unanimous", 1.0), ("strong", 0.75), ("moderate", 0.625), ("weak", 1e-6), ("all unreadable", 0.0))
 
 
-def marks(data: QuestionSet, answers: Answers) -> dict[str, bool]:
-    """Right or wrong, for each answered question that has a gold answer."""
-    return {name: is_correct(answer, data.key[name]) for name, answer in answers.items() if name in data.key}
+def marks(data: QuestionSet, answers: Answers) -> dict[str, float]:
+    """The score of each answered question that has a gold answer."""
+    return {name: score(answer, data.key[name]) for name, answer in answers.items() if name in data.key}
 
 
-def accuracy(correct: Iterable[bool]) -> dict[str, Any]:
+def accuracy(correct: Iterable[float]) -> dict[str, Any]:
     values = list(correct)
     return {"accuracy": fmean(values), "interval": wilson(sum(values), len(values))} if values else {}
 
@@ -57,14 +57,14 @@ def benchmark_scores(data: QuestionSet, answers: Answers) -> dict[str, float]:
     return scores
 
 
-def _cells(data: QuestionSet, correct: Mapping[str, bool], column: str) -> dict[str, list[bool]]:
+def _cells(data: QuestionSet, correct: Mapping[str, float], column: str) -> dict[str, list[float]]:
     cells = defaultdict(list)
     for name, mark in correct.items():
         cells[data.strata.get(name, {}).get(column, "(none)")].append(mark)
     return dict(sorted(cells.items()))
 
 
-def strata(data: QuestionSet, correct: Mapping[str, bool]) -> dict[str, Any]:
+def strata(data: QuestionSet, correct: Mapping[str, float]) -> dict[str, Any]:
     tables = {}
     for column in dict.fromkeys(column for name in correct for column in data.strata.get(name, {})):
         cells = _cells(data, correct, column)
@@ -102,7 +102,7 @@ def coverage(data: QuestionSet, pools: PoolsById, largest: int) -> list[dict[str
     ]
 
 
-def tiers(pools: PoolsById, correct: Mapping[str, bool]) -> list[dict[str, Any]]:
+def tiers(pools: PoolsById, correct: Mapping[str, float]) -> list[dict[str, Any]]:
     members = defaultdict(list)
     for name, pool in pools.items():
         agreement = majority_vote(pool).agreement
@@ -149,10 +149,10 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
     single = records.progress.greedy
     plain = "greedy" if single else "majority"
 
-    def headline(pools: PoolsById) -> tuple[dict[str, dict[str, bool]], list[dict[str, float]]]:
+    def headline(pools: PoolsById) -> tuple[dict[str, dict[str, float]], list[dict[str, float]]]:
         return {plain: marks(data, winners(pools, settings["k"]))}, coverage(data, pools, largest_k(records))
 
-    def figures(scored: Mapping[str, Mapping[str, bool]], curve: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    def figures(scored: Mapping[str, Mapping[str, float]], curve: Sequence[Mapping[str, float]]) -> dict[str, float]:
         means = {name: fmean(marked.values()) for name, marked in scored.items() if marked}
         return means | {f"pass@{point['k']}": point["unbiased"] for point in curve}
 

@@ -21,9 +21,10 @@ def publish(result: Summary, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     notes = [table.note, *result["caveats"]]
     write_unless_edited(folder, "comparison.json", json.dumps(result, indent=2) + "\n")
-    write_unless_edited(
-        folder, "comparison.md", _markdown(table) + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
-    )
+    text = _markdown(table) + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
+    if pairs := tables.between_arms(result):
+        text += f"\n{_markdown(pairs)}\n{pairs.note}\n"
+    write_unless_edited(folder, "comparison.md", text)
     write_unless_edited(folder, "comparison.tex", _latex(table))
     write_unless_edited(folder, "comparison.csv", write_csv(_numbers(result)))
     for name, draw, arms in (

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from ttrl.data.scoring import is_reworded
 from ttrl.data.types import OTHERWISE
 from ttrl.predictions import name_of
 from ttrl.report import metrics
@@ -34,6 +35,7 @@ def summarise(records: Records, latex_failures: Mapping[str, int]) -> dict[str, 
         "key_from_answers": records.is_answered,
     }
     more |= {"voters": voters(records), "taught_by": taught_by(records), "inherited": records.progress.inherited}
+    more["metric"] = settings.get("metric")
     more["answers_learnt"] = any("uncorrected" in row for row in records.predictions.values())
     more["strangers"] = sum(
         row["answer"] == OTHERWISE for row in records.predictions.values() if settings.get("otherwise")
@@ -75,7 +77,7 @@ def classes(records: Records) -> list[dict[str, Any]]:
     predicted = Counter(
         dict.fromkeys((choice for listed in {q.labels or q.choices for q in questions} for choice in listed), 0)
     )
-    right: Counter[str] = Counter()
+    right: dict[str, float] = defaultdict(int)
     mistaken: dict[str, Counter[str]] = defaultdict(Counter)
     for question in questions:
         answer = name_of(question, records.predictions[question.id]["answer"]) or "(no answer)"
@@ -117,10 +119,13 @@ def _change(records: Records, names: Sequence[str]) -> dict[str, Any]:
         # A gain that comes from learning the format says nothing about seeing or reasoning better.
         by_format = sum(after[name] - before[name] for name in before if None in (old[name], new[name])) / len(before)
         change |= {"from_readability": by_format, "from_changed_answers": change["difference"] - by_format}
+        is_open = {question.id for question in records.data.questions if not question.choices}
+        reworded = (n for n in before if n in is_open and (a := old[n]) and (b := new[n]) and is_reworded(a, b))
+        change["from_rewording"] = sum(after[name] - before[name] for name in reworded) / len(before)
     return change
 
 
-def _untrained_votes(records: Records, names: Sequence[str]) -> Answers:
+def untrained_votes(records: Records, names: Sequence[str]) -> Answers:
     pools = records.phases["vote"]
     own = metrics.winners({name: pools[name] for name in names if name in pools})
     return own | {name: next(iter(wide)) for name in own if (wide := records.predictions[name].get("untrained"))}
@@ -130,7 +135,7 @@ def summarise_training(records: Records) -> dict[str, Any]:
     progress, data, held_out = records.progress, records.data, records.held_out
     adapt = [name for name in progress.adapt or () if name not in progress.lost]
     names = held_out or adapt
-    votes = _untrained_votes(records, names)
+    votes = untrained_votes(records, names)
     before, after = _side(records, "before", names, votes), _side(records, "after", names, votes)
     scored = {
         phase: metrics.marks(data, metrics.winners({name: records.phases[phase][name] for name in names}))

@@ -87,6 +87,8 @@ def _before_and_after(summary: Summary) -> Table:
     if summary["labelled"] and (before["unreadable"] or after["unreadable"]):
         rows.append(["  from replies that became readable", "", "", "", _points(change["from_readability"])])
         rows.append(["  from answers that changed", "", "", "", _points(change["from_changed_answers"])])
+    if change.get("from_rewording"):
+        rows.append(["  from spelling or brevity alone", "", "", "", _points(change["from_rewording"])])
     labels = _LABELS | {"agreement": "Agrees with that vote"}
     shown = [name for name in after if name not in ("greedy", "majority") and (before[name] or after[name])]
     rows += [[labels[name], percent(before[name]), "", percent(after[name]), ""] for name in shown]
@@ -229,7 +231,13 @@ def by_arm(result: Summary) -> Table:
         return format(arm[name], form) if name in arm else ""
 
     rows = [
-        [arm["arm"], str(arm["seeds"]), figure(arm, "questions", "d"), percent(arm.get("before"))]
+        [
+            arm["arm"],
+            str(arm["seeds"]),
+            figure(arm, "questions", "d"),
+            percent(arm.get("before")),
+            percent(arm.get("vote")),
+        ]
         + [f"{percent(arm.get('after'))} {'' if 'gain' in arm else _span(arm.get('interval'))}".strip()]
         + [_points(arm["gain"], arm["gain_interval"]) if "gain" in arm else ""]
         + [figure(arm, name, ".0f") for name in ("training_seconds", "updates", "tokens", "layer_applications")]
@@ -240,9 +248,9 @@ def by_arm(result: Summary) -> Table:
         ]
         for arm in result["arms"]
     ]
-    rows += [[name, *[""] * 9, f"Did not finish: {reason}"] for name, reason in result["failures"].items()]
+    rows += [[name, *[""] * 10, f"Did not finish: {reason}"] for name, reason in result["failures"].items()]
     is_training = any("updates" in arm for arm in result["arms"])
-    header = ["Arm", "Seeds", "Questions", "Before", "After" if is_training else "Accuracy", "Gain"]
+    header = ["Arm", "Seeds", "Questions", "Before", "Vote", "After" if is_training else "Accuracy", "Gain"]
     header += ["Training, s", "Updates", "Tokens", "Layers", "Note"]
     note = (
         "Means over seeds, on the questions that the arms share. "
@@ -251,10 +259,19 @@ def by_arm(result: Summary) -> Table:
     return Table("Arms", header, rows, note, last_is_text=True).without_blanks()
 
 
+def between_arms(result: Summary) -> Table | None:
+    rows = [
+        [f"{pair['from']} to {pair['to']}", str(pair["seeds"]), _points(pair["difference"], pair["interval"])]
+        for pair in result["arm_pairs"]
+    ]
+    note = "Paired by seed and by question. The intervals are not corrected for their number."
+    return Table("Between arms", ["Arms", "Seeds", "Difference"], rows, note) if rows else None
+
+
 def comparison(result: Summary) -> list[Table]:
     """Pairs of runs are tested only where no arm has several seeds."""
     if "pairs" not in result or any(arm["seeds"] > 1 for arm in result["arms"]):
-        return [by_arm(result)]
+        return [by_arm(result), *filter(None, [between_arms(result)])]
     is_plain = not result["failures"] and not any("updates" in arm for arm in result["arms"])
     return _side_by_side(result) if is_plain else [by_arm(result), _side_by_side(result)[1]]
 

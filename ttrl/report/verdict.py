@@ -19,6 +19,8 @@ def verdict(summary: Summary) -> str:
     sentences = ["This is the demo, on generated shapes."] * summary["demo"]
     sentences += _training(summary) if is_training else _evaluation(summary)
     sentences += _outside_help(summary)
+    if "metric" in summary:
+        sentences.append(f"Open answers are scored by the {summary['metric']} metric.")
     if summary.get("key_from_answers"):
         sentences.append("The answer key is the answers that you gave.")
     sides = [summary["before"], summary["after"]] if is_training else [summary["metrics"]]
@@ -97,6 +99,8 @@ def _training(summary: Summary) -> list[str]:
         f"{_outcome(change['interval'], change['p_value'] < 0.05)}: {before['greedy']:.1%} to {after['greedy']:.1%} on "
         f"{summary['labelled']} {where}, {_points(change['difference'], change['interval'])}."
     )
+    if reworded := change.get("from_rewording"):
+        sentences.append(f"Of that, {100 * reworded:+.1f} came from spelling or brevity alone.")
     if "majority" in before:
         sentences.append(f"Without training, the vote gets {before['majority']:.1%}.")
     return sentences

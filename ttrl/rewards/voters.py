@@ -197,7 +197,9 @@ def hold_vote(
 
 
 def _by_name(panel: Panel, question: Question) -> OptionPrompt:
-    return option_prompt(panel.policy.engine.prompter, BY_NAME, question)
+    # The instruction for a lettered list would not suit names.
+    wording = panel.wording if panel.wording.by_name(question) else replace(BY_NAME, system=panel.wording.system)
+    return option_prompt(panel.policy.engine.prompter, wording, question)
 
 
 def _is_lettered(panel: Panel, question: Question) -> bool:
@@ -219,7 +221,7 @@ def _has_captions(panel: Panel, question: Question) -> bool:
 @voter(applies=_has_captions, needs="ranks", takes_panel=True)
 def caption(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
     """Each option as the subject of a caption, less the same on blank pictures."""
-    prompts = {question: caption_prompt(panel.policy.engine.prompter, question) for question in questions}
+    prompts = {q: caption_prompt(panel.policy.engine.prompter, q, panel.wording.system) for q in questions}
     results = {question: panel.policy.rank(question, prompt) for question, prompt in prompts.items()}
     return (result() - panel.on_blanks(q, prompts[q], [STANDARD]) for q, result in results.items())
 

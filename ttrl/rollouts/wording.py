@@ -84,6 +84,8 @@ class Wording:
     prefill: bool = True  # start a direct reply with the cue, so that its first token is the answer
     names: bool = False  # show no list, and rank each option's text as the reply
     closed: bool = False  # rank the letters of a list too, in place of reading a free reply
+    instruction: str | None = None  # the line after the question, if not the built-in one
+    system: str = ""
 
     @property
     def is_direct(self) -> bool:
@@ -97,12 +99,11 @@ class Wording:
 
     def chat(self, question: Question) -> Chat:
         if self.by_name(question):
-            return Wording().chat(replace(question, choices=(), kind="text"))
-        if self.reasoning:
-            closer = f'Reason step by step. End with the line "Answer: X", where X is {_FINAL_FORM[question.kind]}.'
-            return Chat((f"{question_text(question)}\n{closer}",), question.images)
-        text = f"{question_text(question)}\n{_DIRECT[question.kind]}"
-        return Chat((text,), question.images, prefill=ANSWER_CUE if self.prefill else "")
+            return replace(self, names=False, prefill=True).chat(replace(question, choices=(), kind="text"))
+        steps = f'Reason step by step. End with the line "Answer: X", where X is {_FINAL_FORM[question.kind]}.'
+        line = (steps if self.reasoning else _DIRECT[question.kind]) if self.instruction is None else self.instruction
+        text = "\n".join(filter(None, [question_text(question), line]))
+        return Chat((text,), question.images, self.system, ANSWER_CUE * self.is_direct)
 
     def token_limit(self, question: Question) -> int:
         if self.max_new_tokens:
@@ -138,11 +139,10 @@ def option_prompt(prompter: Prompter, wording: Wording, question: Question, shif
     return OptionPrompt(wording.chat(question.rotated(shift)), letters[-shift:] + letters[:-shift], 1)
 
 
-def caption_prompt(prompter: Prompter, question: Question) -> OptionPrompt:
+def caption_prompt(prompter: Prompter, question: Question, system: str = "") -> OptionPrompt:
     """The question, with each option as the subject of a caption. Most of a model's training was on captions."""
-    return OptionPrompt(
-        Chat((question.text,), question.images, prefill=CAPTION_CUE), _captioned(prompter, question.choices), 1
-    )
+    chat = Chat((question.text,), question.images, system, CAPTION_CUE)
+    return OptionPrompt(chat, _captioned(prompter, question.choices), 1)
 
 
 @functools.lru_cache(32)

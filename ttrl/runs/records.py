@@ -14,6 +14,7 @@ from typing import Any
 
 from ttrl.data.formats.cells import some_of
 from ttrl.data.images import Picture, UnreadableImage
+from ttrl.data.scoring import with_metric
 from ttrl.data.types import Gold, Question, QuestionSet
 from ttrl.errors import UserError
 from ttrl.journal import PREDICTIONS, ROLLOUTS, Progress, Row
@@ -137,7 +138,8 @@ class Records:
         """The user's answers are the key if they cover every question. None counts that an adapter was trained on."""
         given = {name: Gold((row["answer"],)) for name, row in self.answers.items() if row["answer"]}
         key = given if self.is_answered else self.stored.key
-        return replace(self.stored, key={name: gold for name, gold in key.items() if name not in self.learnt})
+        key = {name: gold for name, gold in key.items() if name not in self.learnt}
+        return with_metric(replace(self.stored, key=key), self.settings.get("metric"))
 
     @cached_property
     def learnt(self) -> set[str]:

@@ -67,9 +67,12 @@ def log_results(mode: str, figures: Mapping[str, Any], rollouts: Sequence[Mappin
         return
     import wandb
 
-    columns = ["question_id", "phase", "path", "text", "answer"]
-    rows = [[row[name] or "" for name in columns] for row in rollouts[:MAX_TABLE_ROWS]]
-    wandb.log({**_numbers(figures), "rollouts": wandb.Table(columns=columns, data=rows)})
+    wandb.define_metric("guard/*", step_metric="guard/step")
+    for check in figures.get("training", {}).get("checks", ()):
+        wandb.log(_numbers(check, "guard/"))
+    texts, numbers = ["question_id", "phase", "path", "text", "answer"], ["step", "reward"]
+    rows = [[*(row[name] or "" for name in texts), *map(row.get, numbers)] for row in rollouts[:MAX_TABLE_ROWS]]
+    wandb.log({**_numbers(figures), "rollouts": wandb.Table(columns=texts + numbers, data=rows)})
     wandb.summary.update(dict(figures))
 
 

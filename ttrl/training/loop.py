@@ -40,6 +40,7 @@ class Visit:
 class Group:
     rollouts: Sequence[Rollout]  # those with a reward are trained on
     agreement: float = 0.0  # of the vote
+    sft: bool = False
 
     @property
     def trained(self) -> list[Rollout]:
@@ -47,7 +48,13 @@ class Group:
 
     @property
     def has_signal(self) -> bool:
-        return len({rollout.reward for rollout in self.trained}) > 1
+        return any(self.targets) if self.sft else len({rollout.reward for rollout in self.trained}) > 1
+
+    @property
+    def targets(self) -> list[float]:
+        """For SFT: each rollout's share of the positive rewards."""
+        rewards = [max(0.0, rollout.reward or 0.0) for rollout in self.trained]
+        return [reward / (sum(rewards) or 1) for reward in rewards]
 
 
 @dataclass
@@ -74,7 +81,7 @@ class Loop:
             else:
                 rewards = [0.0] * size
             trained = [replace(r, reward=reward) for r, reward in zip(rollouts[:size], rewards, strict=False)]
-            groups.append(Group([*trained, *rollouts[size:]], vote.agreement))
+            groups.append(Group([*trained, *rollouts[size:]], vote.agreement, self.recipe.sft))
         return groups
 
     def _given(self, question: Question) -> list[Rollout]:

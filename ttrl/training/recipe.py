@@ -51,6 +51,7 @@ class Recipe:
     size: int = 6  # of a group
     epochs: int = 3
     exact: bool = False  # take GRPO's expected gradient, in place of sampling it
+    sft: bool = False  # cross-entropy on the rewarded answers, in place of GRPO
     panel: Panel | None = None  # holds the vote before the steps. Without one, each pool votes at its visit
     answers: Mapping[str, str] = field(default_factory=dict)  # that the user gave
     revote: bool = False  # hold the wide vote anew in each epoch
@@ -101,6 +102,8 @@ def build_arguments(recipe: Recipe, folder: Path) -> "GRPOConfig":
     }
     if recipe.exact:
         settings["lr_scheduler_type"] = "linear"
+    if recipe.sft:
+        settings |= {"beta": 0.0, "temperature": 1.0}
     for name in _COUNTS:
         if overrides.get(name) is not None and overrides[name] < 1:
             raise UserError(f"--grpo.{name} must be at least 1, not {overrides[name]}.")

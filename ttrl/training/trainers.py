@@ -168,6 +168,9 @@ class ExactTrainer(LoopTrainer):
             earned = {rollout.answer: rollout.reward for rollout in batch[at][1].rollouts}
             rewards = options.new_tensor([earned[unrotate(question, letter, 0)] for letter in question.letters])
             loss, mean, divergence = expected_loss(now, before, rewards, self.args.beta)
+            if loop.recipe.sft:  # among all replies, not the options alone
+                places = [question.letters.index(rollout.answer or "") for rollout in batch[at][1].trained]
+                loss = -options[places] @ options.new_tensor(batch[at][1].targets)
             losses.append(loss)
             agreement = now.detach().exp()[rewards == rewards.max()].sum()
             for name, value in {"reward": mean, "kl": divergence, "agreement": agreement, "unreadable": 0}.items():
@@ -210,6 +213,9 @@ class SampledTrainer(LoopTrainer, GRPOTrainer):
         # TRL takes a reply that has no end token for one that was cut off, and a lone letter has none.
         self.eos_token_ids, self.mask_truncated_completions = [ids[-1] for _, _, ids in self._rows], False
         batch = super()._generate_and_score_completions(inputs)
+        if self._loop.recipe.sft:  # on its own samples, GRPO's gradient is the advantage times that of the likelihood
+            targets = [target * len(group.trained) for group in groups for target in group.targets]
+            batch["advantages"] = batch["advantages"].new_tensor(targets)
         cut_off = fmean(rollout.truncated for group in everyones for rollout in group.trained)
         self._metrics["train"]["completions/clipped_ratio"][-1] = cut_off
         if self.args.mask_truncated_completions:
