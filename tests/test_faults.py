@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -209,3 +210,19 @@ def test_escapes_do_not_reach_the_terminal_and_latin_1_names_are_listed(quick, c
     assert json.loads(listing)["choices"] == ["robin", "wren"]
     ttrl.predict(**quick | {"data": "latin"}, question="What?", choices=["robin", "wren"], output="named")
     assert "sange.png" in Path("named/predictions.csv").read_text(encoding="utf-8-sig")
+
+
+def test_a_run_says_where_it_runs_and_what_to_do_when_memory_runs_out(quick, capsys, monkeypatch):
+    def too_big(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(transformers.Trainer, "training_step", too_big)
+    printed = plain.refusal(capsys, "train", *plain.flags(quick), "--limit", 2, "--preflight", "false")
+    assert re.search(r"runs on (cpu|cuda\S*), in float32", printed) and "Out of memory. Start anew" in printed
+
+
+def test_a_model_with_code_of_its_own_is_pointed_to_its_twin(quick):
+    Path("custom").mkdir()
+    Path("custom/config.json").write_text('{"model_type": "internvl_chat", "auto_map": {"AutoConfig": "a.Config"}}')
+    with pytest.raises(ttrl.UserError, match="custom-hf"):
+        ttrl.predict(**quick | {"model": "custom"})

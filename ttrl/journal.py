@@ -42,6 +42,7 @@ class Progress:
     benchmark: str | None = None
     control: str | None = None  # for a control run, what set its rewards
     greedy: bool = False  # the method gives one reply, not a pool
+    contrastive: bool = False  # the model matches names to images, and gives no replies
     consulted: list[str] | None = None  # by the vote that was trained on
     teachers: dict[str, str] = field(default_factory=dict)  # what each is, in words that are fit to publish
     inherited: list[str] = field(default_factory=list)  # what taught the adapter that the run starts from

@@ -53,11 +53,8 @@ def check_training(config: TrainConfig, traits: RewardTraits) -> None:
                 raise UserError(f"--grpo.{name} does not apply here: {reason}.")
     if (config.n or 0) < 2 or (config.votes or 0) < (config.n or 0):
         raise UserError("GRPO compares the rollouts of a group: --n must be at least 2, and --votes at least --n.")
-    if (
-        traits.frozen
-        and not config.resume
-        and (config.gradient == "exact" or config.consult not in (None, "none") or config.teacher)
-    ):
+    is_wide = config.gradient == "exact" or config.consult not in (None, "none") or config.teacher or config.otherwise
+    if traits.frozen and is_wide and not config.resume:
         raise UserError("A wide vote is frozen already, so --reward frozen would be majority. Leave it out.")
     if config.loss == "sft" and (idle := [n for n in config.grpo if n.startswith(("beta", *SAMPLING_FIELDS))]):
         raise UserError(f"--grpo.{idle[0]} does not apply to --loss sft.")

@@ -57,7 +57,7 @@ def _contrast(stack: contextlib.ExitStack, run: Run, plan: Plan[EvalConfig]) -> 
             parts = model.module, model.processor or transformers.AutoProcessor.from_pretrained(model.name)
         else:
             parts = load_contrastive(plan.config.model, world().device, plan.config.dtype)
-    run.journal.commit(greedy=True)
+    run.journal.commit(greedy=True, contrastive=True)
     voter = Contrastive(*parts, run.ledger.lost)
     return predict_by_contrast(plan.data.questions, voter, run.batches, given_answers(plan.answers))
 
@@ -77,16 +77,8 @@ def _predict(engines: Engines, run: Run, plan: Plan[EvalConfig]) -> list[Predict
     context = Context(MethodSettings(**own), policy, run.pool(policy, questions), prm)
     selection = build_selection(config, run.ledger, lambda: policy.engine, prm)
     run.journal.commit(greedy=traits.greedy)
-    return predict(
-        questions,
-        method,
-        context,
-        selection,
-        config.repair,
-        plan.panel and plan.panel.on(policy),
-        run.batches,
-        given_answers(plan.answers),
-    )
+    panel, answers = plan.panel and plan.panel.on(policy), given_answers(plan.answers)
+    return predict(questions, method, context, selection, config.repair, panel, run.batches, answers)
 
 
 def _selector(config: EvalConfig) -> Any:

@@ -97,13 +97,9 @@ def from_mapping(kind: type, settings: Mapping[str, Any]) -> Settings:
 
 
 def _plain(value: Any) -> Any:
-    return (
-        os.fspath(value)
-        if isinstance(value, os.PathLike)
-        else list(map(_plain, value))
-        if isinstance(value, tuple | list)
-        else value
-    )
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def from_arguments(kind: type, arguments: Sequence[str]) -> Settings:

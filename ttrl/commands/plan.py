@@ -140,9 +140,8 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
         lora_dropout=_unless_given(config.lora_dropout, 0.0 if exact else 0.05),
     )
     wording, pool = _wording(config, is_wide and traits.answer_only), _pool(config, config.votes or size)
-    return _checked(
-        Plan("train", config, stated, data, prompter, memory, wording, pool, recipe.panel, teachers, answers)
-    ), recipe
+    plan = Plan("train", config, stated, data, prompter, memory, wording, pool, recipe.panel, teachers, answers)
+    return _checked(plan), recipe
 
 
 def plan_evaluation(
@@ -185,21 +184,8 @@ def plan_evaluation(
     config, panel = _voters(config, data.questions, by_default and is_majority)
     is_wide = bool(panel.voters) or has_help or (for_labels and traits.ranks and is_majority)
     wording, pool = _wording(config, is_wide and traits.ranks), _pool(config, config.n or 1)
-    return _checked(
-        Plan(
-            command,
-            config,
-            stated,
-            data,
-            prompter,
-            memory,
-            wording,
-            pool,
-            panel if is_wide else None,
-            teachers,
-            answers,
-        )
-    )
+    seated = panel if is_wide else None
+    return _checked(Plan(command, config, stated, data, prompter, memory, wording, pool, seated, teachers, answers))
 
 
 def _unless_given(value: Value | None, derived: Value) -> Value:
@@ -360,6 +346,9 @@ def _checked(plan: Plan[AnyConfig]) -> Plan[AnyConfig]:
     if plan.prompter:
         check_depth(plan.pool.paths, plan.prompter.layer_count)
         plan.prompter.check((q.id, wording.chat(q)) for q in data.questions if q.id not in data.unreadable)
+    if is_local(plan.config):
+        device = plan.memory.model.module.device if plan.memory.model else world().device
+        logger.info("The model runs on %s, in %s.", device, plan.config.dtype)
     if first := next((question for question in data.questions if question.choices), None):
         names = list(map(spoken, first.choices)) if wording.by_name(first) else first.choices
         logger.info("Options are asked by %s: %s.", plan.config.ask, some_of([repr(name[:80]) for name in names], 8))

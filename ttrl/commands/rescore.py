@@ -71,10 +71,8 @@ def rescore(path: Path, given: Settings) -> dict[str, Any]:
             run.seconds.update(original.state.seconds)
             run.append(ROLLOUTS, files.read_lines(path / ROLLOUTS))
             run.append(EVIDENCE, map(current_evidence, files.read_lines(path / EVIDENCE)))
-            run.append(
-                PREDICTIONS,
-                _corrected(replace(original, answers=answers), run) if file else files.read_lines(path / PREDICTIONS),
-            )
+            stored_rows = files.read_lines(path / PREDICTIONS)
+            run.append(PREDICTIONS, _corrected(replace(original, answers=answers), run) if file else stored_rows)
         if (path / files.ADAPTER).is_dir():
             shutil.copytree(path / files.ADAPTER, folder / files.ADAPTER)
             if (folder / files.ADAPTER / ASKING).exists():  # its card is written anew, with these figures

@@ -37,6 +37,7 @@ from ttrl.report.summary import summarise
 from ttrl.report.tables import print_summary
 from ttrl.rollouts import screen
 from ttrl.rollouts.checked import CheckedEngine, Ledger
+from ttrl.rollouts.local import is_out_of_memory
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import Engine, Pool
 from ttrl.runs import files, tracking, trust
@@ -176,6 +177,11 @@ def locked(path: Path, identity: Identity, resume: bool, resumable: bool = True)
                 raise UserError(f"{error}\nWhat was done is saved. {advice}") from error
         if isinstance(error, KeyboardInterrupt):
             logger.warning("Interrupted. %s", advice)
+        if is_out_of_memory(error):
+            raise UserError(
+                "Out of memory. Start anew with a lower --max_pixels or --max_new_tokens, with --quantize 4bit, or "
+                f"in training with --grpo.gradient_checkpointing true. Or free some memory. {advice}"
+            ) from error
         if _is_disk_full(error):
             raise UserError(f"Could not write to {path} ({error}). Free some space. {advice}") from error
         raise

@@ -51,7 +51,10 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise UserError(f"The model {name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+        reason = " ".join(str(error).strip().splitlines()[: 2 if "gated" in str(error) else 1])  # with its address
+        if "contains custom code" in reason:
+            reason = f"it needs code of its own, which ttrl does not run. Look for its twin, such as {name}-hf."
+        raise UserError(f"The model {name} cannot be loaded: {reason}") from error
 
 
 def load_config(name: str) -> Any:

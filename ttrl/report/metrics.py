@@ -165,13 +165,15 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
         scored = {plain: correct} | (by_stage if has_others else {})
     elif settings["selector"] != "majority":
         scored["selected"] = correct
+    is_contrastive = records.progress.contrastive
+    rates = {} if is_contrastive else reply_rates(pools.values())
     summary: dict[str, Any] = {
         "command": records.command,
-        "method": settings["method"],
+        "method": "contrastive" if is_contrastive else settings["method"],
         "selector": settings["selector"],
         "questions": len(pools),
         "labelled": len(correct),
-        "metrics": figures(scored, curve) | benchmark_scores(data, selected) | reply_rates(pools.values()),
+        "metrics": figures(scored, curve) | benchmark_scores(data, selected) | rates,
         "intervals": {name: accuracy(marked.values())["interval"] for name, marked in scored.items() if marked},
         "coverage": curve,
         "strata": strata(data, correct),

@@ -29,6 +29,7 @@ _LABELS = {
     "samples_saved": "Samples saved by stopping early",
 }
 _METHODS = {"sc": "a vote of several replies", "cot": "one chain of thought", "zero-shot": "one direct reply"}
+_METHODS["contrastive"] = "by a contrastive model"
 GLOSSARY = {
     "Confidence": "The label's share of the vote. It orders the labels from doubtful to sure, and is no probability.",
     "Vote": "Each question's replies, and by --consult the options' names, a blank picture and look-alike photos.",
@@ -115,7 +116,7 @@ def _evaluation(summary: Summary) -> Table:
         if name in _LABELS or name in ("pass@1", f"pass@{last.get('k')}"):
             rows.append(
                 [
-                    _LABELS.get(name, name),
+                    "Accuracy" if (name, summary["method"]) == ("greedy", "contrastive") else _LABELS.get(name, name),
                     percent(value),
                     _span(summary["intervals"].get(name)),
                     percent(unrepaired.get(name)),
@@ -148,12 +149,11 @@ def by_voter(summary: Summary) -> Table | None:
         [row["voter"], f"{row['weight']:.2f}", percent(row.get("accuracy")), str(row["missing"] or "")]
         for row in summary.get("voters", [])
     ]
-    note = "Weights are found without labels. " + (
-        "On the training questions." if summary["command"] == "train" else ""
-    )
+    note = "Weights are found without labels." + " On the training questions." * (summary["command"] == "train")
+    is_a_vote = sum(row["weight"] > 0 for row in summary.get("voters", [])) > 1 or summary.get("taught_by")
     return (
-        Table("Voters", ["Voter", "Weight", "Right", "No vote"], rows, note.strip()).without_blanks()
-        if rows[1:]
+        Table("Voters", ["Voter", "Weight", "Right", "No vote"], rows, note).without_blanks()
+        if rows and is_a_vote
         else None
     )
 
@@ -342,8 +342,9 @@ def _print_table(table: Table) -> None:
 
 def print_summary(summary: Summary, labels: Path) -> None:
     folder = labels.parent
-    for table in filter(None, (by_voter(summary), headline(summary))):
-        _print_table(table)
+    for table in (by_voter(summary), headline(summary)):
+        if table and table.rows:
+            _print_table(table)
     _say(f"\n{summary['verdict']}\nLabels: {labels}\nReport: {folder / files.REPORT}")
     if summary["command"] == "train":
         _say(f"Adapter: {folder / files.ADAPTER}")

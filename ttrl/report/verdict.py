@@ -24,7 +24,7 @@ def verdict(summary: Summary) -> str:
     if summary.get("key_from_answers"):
         sentences.append("The answer key is the answers that you gave.")
     sides = [summary["before"], summary["after"]] if is_training else [summary["metrics"]]
-    if (cut_off := max(side["truncated"] for side in sides)) >= MANY_CUT_OFF:
+    if (cut_off := max(side.get("truncated", 0) for side in sides)) >= MANY_CUT_OFF:
         sentences.append(f"{cut_off:.0%} of the replies were cut off, so this also measures --max_new_tokens.")
     if failures := summary.get("latex_failures"):
         sentences.append(f"{sum(failures.values())} LaTeX comparisons failed or timed out, and counted as not equal.")
@@ -145,16 +145,13 @@ def _evaluation(summary: Summary) -> list[str]:
     name = next(name for name in ("selected", "majority", "greedy") if name in metrics)
     label = {
         "selected": f"The {summary['selector']} selector",
-        "majority": "The wide vote" if "alone" in metrics else "The majority vote",
-        "greedy": "The wide vote"
-        if "alone" in metrics
-        else "The model"
-        if summary.get("voters")
-        else "Greedy decoding",
-    }
+        "majority": "The majority vote",
+        "greedy": "The model" if summary["method"] == "contrastive" else "Greedy decoding",
+    }[name]
+    label = "The wide vote" if "alone" in metrics else label
     low, high = summary["intervals"][name]
     sentences = [
-        f"{label[name]} gets {metrics[name]:.1%} of {summary['labelled']} questions right "
+        f"{label} gets {metrics[name]:.1%} of {summary['labelled']} questions right "
         f"(95% interval {low:.1%} to {high:.1%})."
     ]
     if "alone" in metrics:

@@ -140,10 +140,8 @@ class Loop:
             return {EVIDENCE: rows}
 
         questions = [question for question in questions if question.choices]
-        (self.votes,), self.vote_epoch = (
-            hold_vote(questions, poll, batches, "surveyed", self.recipe.answers, [SURVEY]),
-            epoch,
-        )
+        (self.votes,) = hold_vote(questions, poll, batches, "surveyed", self.recipe.answers, [SURVEY])
+        self.vote_epoch = epoch
         if favourites := self.favourites:
             voted = {question: self.votes[question.id].shares for question in questions if question.id in self.votes}
             for question, shares in voted.items():
