@@ -74,7 +74,8 @@ def test_more_processes_take_as_many_steps_under_the_guard_and_wait_for_a_slow_o
     assert "6 epochs make 9 steps" in done.stderr and float(Path("patience").read_text()) >= 3600
 
 
-def test_two_processes_share_out_predict(small):
+def test_two_processes_share_out_predict(small, checkpoint):
+    small |= {"teacher": checkpoint("clip")}
     ttrl.predict(**small, limit=5, output="one")
     plain.run_command(
         "predict", *plain.flags(small), "--limit", "5", "--batch_size", "2", "--output", "two", processes=2

@@ -21,6 +21,7 @@ import ttrl
 from ttrl.commands import engines, teachers
 from ttrl.data.load import load_questions
 from ttrl.data.types import DataConfig
+from ttrl.models.load import load_contrastive
 from ttrl.rewards import served
 from ttrl.rewards.contrastive import TEMPLATES, Contrastive
 
@@ -160,7 +161,8 @@ def test_a_contrastive_models_scores_are_its_own_logits(folder, checkpoint, fami
         kind.from_pretrained(checkpoint(family)) for kind in (transformers.AutoModel, transformers.AutoProcessor)
     )
     questions = load_questions(DataConfig(data="photos", question="?", choices=["ice_cream", "Owl"], limit=3)).questions
-    ours = Contrastive(model, processor, {})(questions, [question.choices for question in questions])
+    fast = load_contrastive(checkpoint(family), torch.device("cpu"), "float32")
+    ours = Contrastive(*fast, {})(questions, [question.choices for question in questions])
     words = [{"name": "ice cream", "subject": "an ice cream"}, {"name": "owl", "subject": "an owl"}]
     inputs = processor(
         text=[template.format(**one) for one in words for template in TEMPLATES],
@@ -180,7 +182,8 @@ def test_predict_takes_a_contrastive_model_alone_and_loads_no_vlm(folder, checkp
     settings["model"] = checkpoint("siglip")
     labels = ttrl.predict(**settings, output="run")
     assert [one.id for one in labels if one.answer not in COLOURS] == ["red-3.png"]
-    assert ttrl.predict(**settings | {"model": transformers.AutoModel.from_pretrained(settings["model"])}) == labels
+    loaded = ttrl.predict(**settings | {"model": transformers.AutoModel.from_pretrained(settings["model"])})
+    assert [one.confidence for one in loaded] == pytest.approx([one.confidence for one in labels], abs=1e-4)
     with plain.stopping_at(monkeypatch, scored=24):
         ttrl.predict(**settings, output="stopped")
     plain.main("predict", "--output", "stopped", "--resume")

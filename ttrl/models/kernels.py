@@ -11,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear
+from transformers.activations import GELUTanh
 
 from ttrl.models.kv_cache import additive
 
@@ -126,15 +127,7 @@ class FusedProjections:
     """
 
     def __init__(self, dtype: torch.dtype, *parts: torch.nn.Module) -> None:
-        weights = [w for part in parts for name, w in part.named_parameters() if "lora_" not in name]
-        has_kernels = dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_HAS_BF16)
-        self._can_pack = (
-            torch.backends.mkl.is_available()
-            and has_kernels
-            and all(hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
-            and all(weight.is_cpu and weight.dtype == dtype for weight in weights)
-            and sum(weight.nbytes for weight in weights) <= _MOST_BYTES
-        )
+        self._can_pack = _can_pack(dtype, *parts)
         self._dtype = dtype
         self._frozen: dict[tuple[Any, ...], Product] = {}
 
@@ -162,6 +155,28 @@ class FusedProjections:
         return _packed(weight, None) if self._can_pack else partial(torch.nn.functional.linear, weight=weight)
 
 
+def _can_pack(dtype: torch.dtype, *parts: torch.nn.Module) -> bool:
+    weights = [w for part in parts for name, w in part.named_parameters() if "lora_" not in name]
+    return (
+        torch.backends.mkl.is_available()
+        and (dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_HAS_BF16))
+        and all(hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
+        and all(weight.is_cpu and weight.dtype == dtype for weight in weights)
+        and sum(weight.nbytes for weight in weights) <= _MOST_BYTES
+    )
+
+
+@torch.no_grad()
+def pack_for_inference(model: Any) -> None:
+    """For a model that is only ever run forward. Where it can, a product takes in the GELU after it."""
+    for part in list(model.modules()) if _can_pack(model.dtype, model) else ():
+        if hasattr(part, "q_proj") or hasattr(part, "fc1"):
+            for layer in (layer for layer in part.children() if type(layer) is torch.nn.Linear):
+                layer.forward = _pack([layer])  # type: ignore[assignment]
+        if hasattr(part, "fc1") and isinstance(getattr(part, "activation_fn", None), GELUTanh):
+            part.fc1.forward, part.activation_fn = partial(part.fc1.forward, then="gelu"), torch.nn.Identity()
+
+
 def _active_adapters(layer: Any) -> list[str]:
     is_on = is_plain_lora(layer) and not layer.disable_adapters
     return [name for name in layer.active_adapters if name in layer.lora_A] if is_on else []
@@ -176,5 +191,5 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Product:
     return partial(_product, torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS), bias)
 
 
-def _product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+def _product(weight: Tensor, bias: Tensor | None, inputs: Tensor, then: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, then, [], "tanh" * (then == "gelu"))

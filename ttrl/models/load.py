@@ -15,7 +15,7 @@ from ttrl.models.decode import DecodeBatch
 from ttrl.models.decoder import Decoder
 from ttrl.models.encoder import DiskCache, ImageEncoder
 from ttrl.models.families import family_of, unknown_layout
-from ttrl.models.kernels import CPU_HAS_BF16, attention_for, steady_attention
+from ttrl.models.kernels import CPU_HAS_BF16, attention_for, pack_for_inference, steady_attention
 from ttrl.models.kv_cache import KVCache
 from ttrl.models.paths import STANDARD
 from ttrl.models.prefill import Prefill
@@ -67,6 +67,7 @@ def load_contrastive(name: str, device: torch.device, dtype: str) -> tuple[Any, 
     options = {"dtype": getattr(torch, resolve_dtype(dtype, device)), "device_map": {"": device}}
     with loading(name):
         module = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, **options)
+        pack_for_inference(module)  # not frozen: torch would then copy a weight of SigLIP's head for each token
         return module, transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
 
 

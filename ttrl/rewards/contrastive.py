@@ -42,7 +42,8 @@ _ANYTHING = [
 _MARGIN = 1.5  # by which it must do so
 _NO_MATCH = -8.3  # SigLIP's scores have a scale of their own, on which a caption that fits is seldom below this
 _PIXELS = 448 * 448  # beyond what its processor keeps
-_TEXTS_AT_ONCE = 256
+# On a CPU, larger batches outgrow the memory that the allocator keeps, and every layer faults its pages in anew.
+_IMAGES_ON_A_CPU, _TEXTS_ON_A_CPU, _ON_A_GPU = 4, 16, 256
 
 
 class Contrastive:
@@ -58,9 +59,10 @@ class Contrastive:
         if not any(loaded):
             return [None] * len(questions)
         inputs = self._processor(images=list(chain(*loaded)), return_tensors="pt")
-        looks = self._embed(self._module.get_image_features, inputs).split(list(map(len, loaded)))
+        looks = self._embed(self._module.get_image_features, inputs, _IMAGES_ON_A_CPU).split(list(map(len, loaded)))
         anything = _ANYTHING if questions[0].otherwise else []
-        self._read([name for name in dict.fromkeys(chain(*candidates, anything)) if name not in self._texts])
+        if unread := [name for name in dict.fromkeys(chain(*candidates, anything)) if name not in self._texts]:
+            self._read(unread)
 
         results: list[Contrast | None] = []
         scale, bias = float(self._module.logit_scale.exp()), getattr(self._module, "logit_bias", None)
@@ -87,14 +89,16 @@ class Contrastive:
         texts = [template.format(**one) for one in words for template in TEMPLATES]
         length = self._module.config.text_config.max_position_embeddings  # SigLIP was trained on padded texts
         options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-        batches = (texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE))
-        rows = [self._embed(self._module.get_text_features, self._processor(text=some, **options)) for some in batches]
-        self._texts.update(
-            zip(names, torch.cat(rows).view(len(names), len(TEMPLATES), -1).mean(1) if rows else (), strict=True)
-        )
+        rows = self._embed(self._module.get_text_features, self._processor(text=texts, **options), _TEXTS_ON_A_CPU)
+        self._texts.update(zip(names, rows.view(len(names), len(TEMPLATES), -1).mean(1), strict=True))
 
-    def _embed(self, encode: Callable[..., Any], inputs: Any) -> Tensor:
-        output = encode(**inputs.to(self._module.device, dtype=self._module.dtype), return_dict=True).pooler_output
+    def _embed(self, encode: Callable[..., Any], inputs: Any, on_a_cpu: int) -> Tensor:
+        device = self._module.device
+        inputs, size = inputs.to(device, dtype=self._module.dtype), on_a_cpu if device.type == "cpu" else _ON_A_GPU
+        batches = zip(*(values.split(size) for values in inputs.values()), strict=True)
+        output = torch.cat(
+            [encode(**dict(zip(inputs, one, strict=True)), return_dict=True).pooler_output for one in batches]
+        )
         if not output.isfinite().all():
             raise NotFinite(
                 "The contrastive model's features are not finite. Its weights may be damaged; or try --dtype."
