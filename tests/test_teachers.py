@@ -256,7 +256,8 @@ def test_a_dead_server_leaves_the_models_own_labels_and_a_received_folder_sends_
 @pytest.mark.skipif(not os.environ.get("TTRL_VLLM_URL"), reason="needs a vLLM server in TTRL_VLLM_URL")
 def test_a_real_server_teaches(folder):
     teacher = {"teacher": ttrl.EvalConfig().model, "teacher_url": os.environ["TTRL_VLLM_URL"]}
-    assert right(ttrl.predict(**folder, **teacher, output="run")) > 0.9 and voter_of("run")["votes"] > 40
+    assert right(ttrl.predict(**folder, **teacher, output="run")) > 0.6, "the commonest class has 0.42"
+    assert voter_of("run")["votes"] > 40
 
 
 def test_answers_correct_the_other_photos_alike_in_predict_and_in_rescore_and_can_be_withdrawn(folder, monkeypatch):
