@@ -181,6 +181,7 @@ def command(first, *words, processes=1):
 
 def run_command(*words, processes=1, expect=0, **options):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("WANDB_SERVICE", None)  # an earlier test's, which would outlive a child that is killed
     # A shell's background job ignores Ctrl-C, and so would the child.
     options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
     done = subprocess.run(

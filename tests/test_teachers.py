@@ -13,7 +13,7 @@ import plain
 import pytest
 import torch
 import transformers
-from conftest import COLOURS, read_lines
+from conftest import COLOURS, read_lines, write_lines
 from PIL import Image
 from plain import rows_of, summary_of
 
@@ -230,7 +230,8 @@ def test_a_server_that_throttles_fails_or_rambles_costs_those_votes_and_no_key_i
     lost = [(400, "s3cret is wrong"), (200, "I cannot say."), (200, None), (200, "Red or blue.")]
     server.replies = iter([(429, ""), (503, ""), (200, "<html>"), *lost, (200, "It is **green**.")])
     server.then = 200, "Green."
-    ttrl.predict(**folder, teacher="big-model", teacher_url=f"{server.url}?token=s3cret", output="run")
+    url = f"{server.url}?token=s3cret"
+    ttrl.predict(**folder, teacher="big-model", teacher_url=url, output="run")
     assert (voter_of("run")["votes"], voter_of("run")["missing"], len(server.seen)) == (44, 4, 51)
     assert "4 questions had no vote from big-model on a server" in summary_of("run")["verdict"]
     assert {row[:2] for row in server.seen} == {("/v1/chat/completions?token=s3cret", "Bearer s3cret")}
@@ -298,3 +299,9 @@ def test_a_stranger_gets_the_users_label_and_trains_no_class(folder, gradient):
     rewarded = {row["question_id"] for row in read_lines("run/rollouts.jsonl") if row.get("reward")}
     assert rewarded and set(map(truth, rewarded)) <= set(COLOURS)
     assert json.loads(Path("run/adapter/ttrl.json").read_text())["otherwise"] == "junk"
+
+
+def test_otherwise_is_refused_where_it_would_do_nothing(small):
+    rows = [row | {"question": f"What colour is {row['id']}?"} for row in read_lines(small["data"])]
+    with pytest.raises(ttrl.UserError, match="share one question"):
+        ttrl.predict(**small | {"data": write_lines("data/own.jsonl", rows)}, otherwise="junk")

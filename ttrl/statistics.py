@@ -52,7 +52,7 @@ class Paired:
 
 def paired(before: Sequence[float], after: Sequence[float]) -> Paired:
     """McNemar's exact test, and Agresti and Min's interval, which stays honest when few answers differ."""
-    changes = [new - old for old, new in zip(before, after, strict=True)]
+    changes = [float(new) - float(old) for old, new in zip(before, after, strict=True)]
     fixed, broken = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     net, total = sum(changes), len(before) + 2
     margin = _Z * math.sqrt(sum(change**2 for change in changes) + 1 - net**2 / total) / total

@@ -125,8 +125,9 @@ def _refuse_idle_flags(reader: RowReader, config: DataConfig) -> None:
         )
     if config.otherwise:
         lists = {frozenset((*item.question.choices, *item.question.labels)) for item in items}
-        if len(lists) > 1 or not all(item.question.choices and item.question.images for item in items):
-            raise UserError("--otherwise is for photos that share one list of classes.")
+        is_shared = len(lists) == len({item.question.text for item in items}) == 1
+        if not is_shared or not all(item.question.choices and item.question.images for item in items):
+            raise UserError("--otherwise is for photos that share one question and one list of classes.")
         if loosely(config.otherwise) in map(loosely, lists.pop()):
             raise UserError(f"--otherwise {config.otherwise} is one of the classes. Take it out of the list.")
     if config.subset_seed != DataConfig.subset_seed and not config.subset:

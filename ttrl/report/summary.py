@@ -121,7 +121,8 @@ def _change(records: Records, names: Sequence[str]) -> dict[str, Any]:
         change |= {"from_readability": by_format, "from_changed_answers": change["difference"] - by_format}
         is_open = {question.id for question in records.data.questions if not question.choices}
         reworded = (n for n in before if n in is_open and (a := old[n]) and (b := new[n]) and is_reworded(a, b))
-        change["from_rewording"] = sum(after[name] - before[name] for name in reworded) / len(before)
+        if by_wording := sum(after[name] - before[name] for name in reworded):
+            change["from_rewording"] = by_wording / len(before)
     return change
 
 

@@ -22,6 +22,8 @@ def current_state(state: dict[str, Any]) -> dict[str, Any]:
     if state["format"] == 2 and (choices := state["identity"]["settings"].get("choices")):
         # A class was then asked just as it was listed.
         state["identity"]["settings"]["choices"] = as_setting(dict(zip(choices, choices, strict=True)))
+    if state["identity"]["command"] == "train":
+        state["identity"]["settings"].setdefault("loss", "grpo")
     return state | {"format": 3}
 
 
