@@ -83,7 +83,7 @@ def stock_inputs(model, chat, more_ids=()):
 def with_copied_layers(model, path):
     """A deeper stock model, with the window written out `repeats` times."""
     module = copy.deepcopy(model.decoder.model)
-    text, config = module.get_submodule(model.prompter.family.decoder), module.config.get_text_config()
+    text, config = module.get_decoder(), module.config.get_text_config()
     order = [*range(path.last), *list(path.window) * (path.repeats - 1), *range(path.last, len(text.layers))]
     text.layers = torch.nn.ModuleList(copy.deepcopy(text.layers[index]) for index in order)
     config.num_hidden_layers = len(order)
@@ -117,7 +117,7 @@ def uncached_logits(model, chat, path, completion):
         return (torch.stack(passes).mean(0) if path.tokens == "vision-mean" else passes[-1], *arguments[1:])
 
     hooks = [layer.register_forward_pre_hook(remember, with_kwargs=True) for layer in layers]
-    after = layers[path.last] if path.last < len(layers) else module.get_submodule(model.prompter.family.decoder).norm
+    after = layers[path.last] if path.last < len(layers) else module.get_decoder().norm
     hooks.append(after.register_forward_pre_hook(repeat))
     try:
         return module(**inputs, use_cache=False).logits[0, start - 1 : -1]
@@ -265,7 +265,7 @@ def loop_of(policy, pool, reward=majority, initial=None, **recipe):
 
 def option_logprobs(model, prompts):
     """[prompts, options], with a gradient."""
-    wanted = [(model.prompter.prompt(prompt.chat), reply) for prompt in prompts for reply in prompt.replies]
+    wanted = [(model.prompter.prompt(prompt.chat), prompt.replies) for prompt in prompts]
     return (
         reply_logprobs(model.decoder, {STANDARD: wanted})[STANDARD].view(len(prompts), -1, prompts[0].ways).logsumexp(2)
     )

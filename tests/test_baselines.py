@@ -35,7 +35,7 @@ SHORT = {"epochs": 1, "preflight": False, "guard": False}
         ("anls", "abxy", ["abcd"], 0),
         *(("vqa", "Two", ["2"] * n + ["3"] * (10 - n), worth) for n, worth in enumerate([0, 0.3, 0.6, 0.9, 1, 1])),
         ("vqa", "the dog", ["dog"], 1),
-        ("exact", "104.9", ["100"], 0),
+        ("equal", "104.9", ["100"], 0),
         ("anls", None, [""], 0),
     ],
 )

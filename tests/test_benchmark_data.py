@@ -55,6 +55,9 @@ CASES = {
     ),
     "ai2d": ([ASKED | {"options": ["2", "B", "0", "A"], "answer": "2"}], [(("2", "B", "0", "A"), "C", 1)]),
     "gqa": ([{"id": "7", "imageId": "n1", "question": "Is it?", "answer": "no", "fullAnswer": LEAK}], [((), "no", 1)]),
+    "chartqa": ([{"image": IMAGE, "query": "How much?", "label": ["14"], "human_or_machine": 0}], [((), "14", 1)]),
+    "docvqa": ([ASKED | {"questionId": "9", "answers": ["ITC Limited", "itc"], "docId": 3}], [((), "ITC Limited", 1)]),
+    "textvqa": ([ASKED | {"question_id": 4, "answers": ["stop"] * 10, "ocr_tokens": [LEAK]}], [((), "stop", 1)]),
     "a-okvqa": (
         [ASKED | {"question_id": "x", "choices": ["cab", "bus"], "correct_choice_idx": 0, "rationales": [LEAK]}],
         [(("cab", "bus"), "A", 1)],

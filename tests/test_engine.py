@@ -8,16 +8,16 @@ import plain
 import pytest
 import tiny
 import torch
-import transformers
 
 from ttrl.errors import UserError
 from ttrl.models import adapters, kernels, kv_cache, prefill
+from ttrl.models.limits import GPU
 from ttrl.models.paths import STANDARD, LayerPath, paper_paths
 from ttrl.models.prefill import Prefill
 from ttrl.models.prompts import Chat
 from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.local import TransformersEngine
-from ttrl.rollouts.sampling import GPU_STEPS_BETWEEN_CHECKS, TokenPicker
+from ttrl.rollouts.sampling import TokenPicker
 from ttrl.rollouts.types import GREEDY, Request, Sampling, Variant
 from ttrl.rollouts.wording import Wording
 
@@ -154,9 +154,12 @@ def test_beam_search_returns_distinct_beams_best_first(model, tmp_path):
 
 def test_packed_weights_give_the_stock_logits_on_long_replies(model, tmp_path, monkeypatch):
     products, product = [], kernels._product
-    monkeypatch.setattr(kernels, "_product", lambda *given: products.append(1) or product(*given))
+    monkeypatch.setattr(kernels, "_product", lambda *given, **more: products.append(1) or product(*given, **more))
+    model = plain.load(model.module.name_or_path)
+    sample(model, tmp_path, [Variant()], tokens=1)
+    products.clear()  # those of the vision tower
     rollouts = sample(model, tmp_path, [Variant(sampling=HOT)] * 2, tokens=22)
-    is_stock = model.prompter.family.name in ("Qwen3.5", "Gemma 3")
+    is_stock = model.module.config.model_type in ("qwen3_5", "gemma3")
     assert bool(products) == (torch.backends.mkl.is_available() and not is_stock)
     for rollout in rollouts[::3]:
         assert_matches(rollout, plain.uncached_logits(model, rollout.request.chat, LayerPath(1, 1), rollout.token_ids))
@@ -186,7 +189,9 @@ def test_lean_steps_equal_stock_ones_as_rows_leave_and_the_adapter_changes(check
 
 def test_a_pool_keeps_its_prompts_keys_once(smol, tmp_path, monkeypatch):
     kept, attend = set(), kv_cache.SharedPrefixCache.attend
-    monkeypatch.setattr(kv_cache.SharedPrefixCache, "attend", lambda self, *rest: kept.add(self) or attend(self, *rest))
+    monkeypatch.setattr(
+        kv_cache.SharedPrefixCache, "attend", lambda self, *a, **k: kept.add(self) or attend(self, *a, **k)
+    )
     rollouts = sample(smol, tmp_path, [Variant(shift=at % 4, sampling=GREEDY) for at in range(8)], tokens=2)
     assert len(kept) == len(smol.decoder.layers)
     assert all(len(memory._prompts[0]) <= len(rollouts) // 8 for memory in kept)
@@ -220,7 +225,7 @@ def test_tokens_follow_the_sampling_rule(sampling, expected):
 def test_chunks_and_rare_checks_change_no_reply(smol, tmp_path):
     pool = [Variant(sampling=HOT)] * 16
     engine = TransformersEngine(smol)
-    engine.max_cached_tokens, engine.check_every = 1500, GPU_STEPS_BETWEEN_CHECKS
+    engine.max_cached_tokens, engine.limits = 1500, GPU
     chunked = sample(smol, tmp_path, pool, 80, engine)
     assert max(rollout.tokens for rollout in chunked) > 64  # past the cache's first growth
     assert [r.token_ids for r in chunked] == [r.token_ids for r in sample(smol, tmp_path, pool, 80)]
@@ -285,19 +290,6 @@ def test_the_pixel_budget_lowers_the_token_count(checkpoint, tmp_path, family):
     chat = Chat(("?",), (plain.picture(tmp_path, 0, (128, 64)),))
     small, large = (plain.load(checkpoint(family), max_pixels=pixels).prompter.prompt(chat) for pixels in (1024, 4096))
     assert len(small.ids) < len(large.ids)
-
-
-@pytest.mark.parametrize("kind", ["GPT2Config", "GraniteConfig", "LlavaConfig"])
-def test_an_unknown_layout_is_a_clear_error(checkpoint, tmp_path, kind):
-    transformers.AutoTokenizer.from_pretrained(checkpoint("text")).save_pretrained(tmp_path)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 400}
-    if kind == "LlavaConfig":
-        transformers.LlavaConfig().save_pretrained(tmp_path)
-    else:  # Granite has Llama's modules, and scales between them
-        config = getattr(transformers, kind)(**sizes, intermediate_size=16, logits_scaling=4.0)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="Unknown model layout"):
-        plain.load(str(tmp_path))
 
 
 @pytest.mark.gpu

@@ -135,7 +135,7 @@ def test_deleting_or_scrambling_gold_changes_nothing(small, checkpoint, tmp_path
 def test_the_votes_odds_serve_the_kl_as_fresh_ones_would(small, monkeypatch, ask):
     settings = small | {"ask": ask, "limit": 3, "epochs": 3, "learning_rate": 1e-2, "guard": False, "grpo": {"beta": 5}}
     ttrl.train(**settings, output="kept")
-    monkeypatch.setattr("ttrl.training.learn._starts", lambda journal: {})
+    monkeypatch.setattr("ttrl.training.loop._starts", lambda journal: {})
     ttrl.train(**settings, output="fresh")
     assert (lora_b("kept") - lora_b("fresh")).norm() < 0.02 * lora_b("fresh").norm()
 

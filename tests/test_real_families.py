@@ -101,7 +101,7 @@ def test_internvls_default_budget_gives_its_own_processors_tiles(checkpoint, tmp
     prompter = Prompter(transformers.AutoConfig.from_pretrained(checkpoint("internvl")), processor)
     picture = plain.picture(tmp_path, 0, (640, 480))
     own = processor(images=[picture.load(10**7)], text=[processor.image_token])["pixel_values"]
-    assert len(prompter.processed(picture)[1]["pixel_values"]) == len(own) == 13
+    assert len(prompter.process(picture.load(prompter.max_pixels))[1]["pixel_values"]) == len(own) == 13
 
 
 def count_work(monkeypatch):

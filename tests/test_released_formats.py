@@ -19,6 +19,7 @@ from plain import summary_of
 import ttrl
 from ttrl.commands import cli
 from ttrl.models import kernels
+from ttrl.training import loop
 
 RELEASES = {1: "c407a32", 2: "c8485cf"}
 TRAINING = {"adapt": 4, "limit": 8, "epochs": 2, "check_every": 2, "batch_size": 2, "seed": 3, "threads": 1}
@@ -32,6 +33,7 @@ STOPS = [
     ("train-stepping", "train", "checkpoint", "checkpoint-6"),
     ("train-scoring", "train", "scored", 6),
     ("eval-scoring", "eval", "scored", 4),
+    ("open-stepping", "open", "checkpoint", "checkpoint-6"),
 ]
 # The wide vote came with format 2. It has more photos than neighbours need, and a class in camel case.
 WIDE = {"data": "photos", "question": "Which?", "choices": ["red", "SeaGreen", "blue", "tan"], "threads": 1}
@@ -43,6 +45,7 @@ LATER_RUNS = {
     "revote": TRAINING | {"revote": True, "grpo": {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}},
     "labels": WIDE | {"rotate": True},
 }
+OPEN = {"open": TRAINING | {"data": "photos", "question": "What is it?", "reward": "certainty", "guard": False}}
 LATER_STOPS = [
     ("names-voting", "names", "surveyed", 24),
     ("names-stepping", "names", "checkpoint", "checkpoint-4"),
@@ -91,7 +94,9 @@ def released(number, checkpoint):
                 save_noise(root / f"photos/{at}.png", at, (40 + at % 3 * 8, 32))
             subprocess.run(["tar", "-x"], input=archive.stdout, cwd=root, check=True)
             runs = {name: run | PAPERS if "adapt" in run and number > 1 else run for name, run in RUNS.items()}
-            work = [common, runs | LATER_RUNS, STOPS + LATER_STOPS] if number > 1 else [common, runs, STOPS]
+            work = (
+                [common, runs | LATER_RUNS | OPEN, STOPS + LATER_STOPS] if number > 1 else [common, runs | OPEN, STOPS]
+            )
             script = [sys.executable, "-c", SCRIPT, json.dumps(work), str(root)]
             subprocess.run(script, cwd=root, env=os.environ | {"PYTHONPATH": str(root)}, check=True)
     for state in root.glob("*/state.json"):
@@ -143,6 +148,14 @@ def test_a_half_finished_run_ends_as_it_would_have(old, name):
     assert command == "eval" or adapter_gap(name, command) < 1e-3
 
 
+def test_a_run_and_an_adapter_on_open_questions_keep_their_wording(old):
+    plain.main("train", "--output", "open-stepping", "--resume")
+    assert adapter_gap("open-stepping", "open") < 1e-3
+    save_noise(Path("large/0.png"), size=(800, 600))
+    ttrl.evaluate(adapter="open", data="large", question="What?", n=1, max_new_tokens=2, wandb="off", output="used")
+    assert '# wording: "classic"' in Path("used/config.yaml").read_text()
+
+
 def test_finished_runs_open_rescore_compare_and_ship(old, capsys):
     for name, figures in {"train": "change", "eval": "coverage", "cot": "metrics"}.items():
         stored = summary_of(name)
@@ -173,6 +186,19 @@ def test_finished_runs_open_rescore_compare_and_ship(old, capsys):
     assert Path("merged/model.safetensors").exists() and Path("train/predictions.csv").exists()
 
 
+@pytest.fixture
+def earlier_loss(monkeypatch):
+    """Format 2's exact loss had one order a visit, and nothing for other replies. With that, all else must agree."""
+    monkeypatch.setattr(
+        loop, "with_the_rest", lambda values: torch.nn.functional.pad(values, (0, 1), value=loop.ABSENT)
+    )
+    monkeypatch.setattr(
+        loop.Loop,
+        "_orders",
+        lambda self, v, _: [self.pool.variants(v.question, v.epoch)[0].shift * (not self.policy.wording.names)],
+    )
+
+
 def same_labels(run, other):
     ours, theirs = (plain.rows_of(f"{name}/predictions.csv") for name in (run, other))
     assert [(row["id"], row["answer"]) for row in ours] == [(row["id"], row["answer"]) for row in theirs]
@@ -180,7 +206,7 @@ def same_labels(run, other):
 
 
 @pytest.mark.parametrize("name", LATER_RUNS)
-def test_the_same_settings_give_the_same_wide_vote_and_adapter(checkpoint, name):
+def test_the_same_settings_give_the_same_vote_and_adapter(checkpoint, earlier_loss, name):
     root, common = released(2, checkpoint)
     shutil.copytree(root / "photos", "photos")
     settings = common | LATER_RUNS[name]
@@ -190,7 +216,7 @@ def test_the_same_settings_give_the_same_wide_vote_and_adapter(checkpoint, name)
         assert summary_of("new")["consult"] == "caption,blank,neighbours"
         same_labels("new", name)
         return
-    ttrl.train(**settings, output="new")
+    ttrl.train(**settings, **{} if name == "revote" else {"questions_per_step": 1}, output="new")
     ours, theirs = (
         {r["question_id"]: r["untrained"] for r in read_lines(f"{n}/predictions.jsonl")} for n in ("new", name)
     )
@@ -199,7 +225,7 @@ def test_the_same_settings_give_the_same_wide_vote_and_adapter(checkpoint, name)
 
 
 @pytest.mark.parametrize(("name", "whole"), [stop[:2] for stop in LATER_STOPS])
-def test_a_half_finished_wide_vote_ends_as_it_would_have(checkpoint, name, whole):
+def test_a_half_finished_vote_ends_as_it_would_have(checkpoint, earlier_loss, name, whole):
     released(2, checkpoint)
     plain.main("predict" if whole == "labels" else "train", "--output", name, "--resume")
     plain.main("rescore", whole)

@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 import ttrl
 
 HOSTILE = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> {{ 7 * 7 }} <b>bold</b>'
+NAMES = [first + second for first in "ab" for second in "cdefghi"]
 ENGINE = (
     "from ttrl.rollouts.types import Reply\n"
     "class Engine:\n"
@@ -53,7 +54,7 @@ def test_text_stays_text_and_the_filters_work(quick, tmp_path, open_report):
     data = write_lines(tmp_path / "data/hostile.jsonl", rows)
     summary = ttrl.evaluate(**quick | {"data": data}, engine="hostile.py:Engine", output="run")
     page = open_report("run")
-    expect(page.locator("h1")).to_have_text(summary["verdict"])
+    expect(page.locator(".finding").first).to_have_text(summary["verdict"])
     page.click("button[value=questions]")
     expect(page.locator(".question").first).to_have_text(HOSTILE)
     page.locator(".card summary").first.click()
@@ -75,19 +76,17 @@ def test_text_stays_text_and_the_filters_work(quick, tmp_path, open_report):
     for tag, names in expected.items():
         page.click(f"button[value={tag}]")
         assert [text.split()[0] for text in page.locator(".body > .note").all_inner_texts()] == names
+        page.click(f"button[value={tag}]")
 
 
 def test_a_training_report_has_each_questions_votes_over_time(quick, open_report):
     ttrl.train(**quick, adapt=3, limit=5, epochs=2, output="run")
     page = open_report("run")
-    expect(page.locator("table").first).to_contain_text("Its vote")
+    expect(page.locator("table").first).to_contain_text("Right by majority of replies")
     page.click("button[value=questions]")
     page.click("button[value='trained on']")
     expect(page.locator(".card")).to_have_count(3)
     expect(page.locator(".card").first.locator("summary", has_text="Epoch")).to_have_count(2)
-    expect(page.locator(".card").last.locator(".vote").last).to_contain_text(
-        re.compile("Vote after: (red|green|blue|yellow)")
-    )
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def test_the_gallery_is_by_class_and_least_sure_first_and_keeps_its_view(labelle
     page.fill("#search", " MESANGE")
     page.reload()
     assert 0 < count < 14 and page.locator(".tile").count() == count
-    expect(page.locator("button[value=all]")).to_have_text(f"all ({count})")
+    expect(page.locator("#position")).to_have_text(f"1–{count} of {count}")
     page.go_back()
     expect(page.locator(".tile")).to_have_count(14)
     assert "Right" not in page.locator("#figures .grid").first.inner_text(), "no column stays blank without a key"
@@ -258,3 +257,67 @@ def test_check_can_say_none_of_these(labelled, open_report):
     checks, rows = save_and_rescore(page, "run", "checked")
     assert checks["sampled"] == 2 and checks["accuracy"] <= 0.5
     assert [row["note"] for row in rows.values() if row["answer"] == "none of these"] == ["corrected"]
+
+
+@pytest.fixture
+def trained(small, tmp_path):
+    rows = [{"id": f"n{at}", "image": str(save_noise(tmp_path / f"photos/IMG_{at}.png", at))} for at in range(30)]
+    rows = [row | {"answer": NAMES[at % 14], "site": f"={at}", "note": "mine"} for at, row in enumerate(rows)]
+    task = {"data": write_lines("birds.jsonl", rows), "question": "What bird?", "choices": NAMES, "adapt": 12}
+    return ttrl.train(**small | task, learning_rate=1e-2, guard=False, preflight=False, shares=True, output="run")
+
+
+def test_the_page_answers_four_questions_and_its_filters_give_the_tables_counts(trained, open_report):
+    page, change = open_report("run"), trained["change"]
+    assert [text.split()[-1] for text in page.locator("h2").all_inner_texts()] == [
+        "labels?",
+        "help?",
+        "next?",
+        "wrong?",
+    ]
+    assert not re.search(r"pool|wide vote|layer applications|tokens", page.inner_text("#figures"))
+    page.click("button[value='held out']")
+    page.click("button[value='changed by training']")
+    assert page.locator(".tile").count() == change["answers_changed"] > 0
+    page.locator(".tile").first.click()
+    expect(page.locator("#opened .voters")).to_contain_text(re.compile("the model: .*captions: "))
+    expect(page.locator("#opened .vote").first).to_contain_text("all else")
+    assert page.locator("#opened summary").count() == 0 and page.locator("#opened img").bounding_box()["width"] >= 400
+    page.keyboard.press("Escape")
+
+    page.click("#doubtful")
+    shown = [float(tile.get_attribute("aria-label").split()[-1]) for tile in page.locator(".tile").all()]
+    assert len(shown) == 30 and shown == sorted(shown)
+    page.select_option("#label", f"key:{NAMES[0]}")
+    expect(page.locator(".tile")).to_have_count(3)
+    page.fill("#search", "img_14.png")
+    assert [tile.get_attribute("value") for tile in page.locator(".tile").all()] == ["n14"]
+    page.click("button[value='answered by you']")
+    expect(page.locator("#cards")).to_contain_text("Nothing matches")
+
+
+@pytest.mark.parametrize("width", [390, 820, 1000, 1100, 1400])
+def test_nothing_is_cut_off_at_any_width(trained, open_report, width):
+    page = open_report("run")
+    page.set_viewport_size({"width": width, "height": 700})
+    page.click("#details summary")
+    page.click("text=Show all 14 rows")
+    assert page.evaluate(
+        "[document.body, ...document.querySelectorAll('.panel')]"
+        ".every(e => e.scrollWidth <= e.clientWidth && (e === document.body || e.scrollHeight <= e.clientHeight))"
+    )
+    page.click("#draw")
+    expect(page.locator("#undo")).to_be_in_viewport()
+    assert page.locator("kbd:visible").count() == 0, "with many classes, keys go to the field"
+
+
+def test_the_sheet_has_the_users_columns_and_every_share_and_can_come_back_edited(trained):
+    rows = plain.rows_of("run/predictions.csv")
+    assert [(row["site"], row["your_note"]) for row in rows] == [(f"'={at}", "mine") for at in range(30)]
+    for row in rows:
+        assert sum(float(row[f"share: {name}"]) for name in NAMES) == pytest.approx(1, abs=2e-3)
+        assert row[f"share: {row['answer']}"] == row["confidence"]
+    rows[20]["answer"] = next(name for name in NAMES if name != rows[20]["answer"])
+    plain.main("rescore", "run", "--answers", plain.write_rows("predictions.csv", rows), "--shares", "false")
+    assert [row["id"] for row in read_lines("run-rescored/answers.jsonl")] == ["n20"]
+    assert not any(name.startswith("share") for name in plain.rows_of("run-rescored/predictions.csv")[0])

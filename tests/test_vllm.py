@@ -109,9 +109,11 @@ def test_every_method_runs_on_the_server(method):
 @served
 @pytest.mark.parametrize("wording", [BY_NAME, Wording(closed=True)])
 def test_ranked_options_equal_the_transformers_engines(local, remote, wording):
-    question = replace(load_questions(DataConfig(limit=2)).questions[1], choices=("red", "red cross", "water_lily"))
+    question = replace(
+        load_questions(DataConfig(limit=2)).questions[1], choices=("red", "red cross", "water_lily", "睡蓮")
+    )
     (ours,), (theirs,) = (plain.policy(e, wording).sample([question], [[Variant()]])[0] for e in (remote, local))
-    assert ours.odds == pytest.approx(theirs.odds, abs=0.03)
+    assert ours.option_logprobs == pytest.approx(theirs.option_logprobs, abs=0.03)
 
 
 @served
@@ -191,25 +193,29 @@ def test_the_server_can_make_our_very_prompt_from_the_body(unconnected, prefill)
         unconnected._check_prompt("q", chat, list(prompter.prompt(chat).ids[:-1]))
 
 
-def test_a_name_is_scored_as_the_prompts_end_and_its_endings_as_the_next_token(unconnected, monkeypatch):
-    chat, bodies = Chat(("?",), prefill="Answer:"), []
-    stem = unconnected.prompter.continuation(chat, "Cat")
+def test_names_are_ranked_from_the_prefix_cache_with_one_upload_and_within_the_servers_limit(unconnected, tmp_path):
+    chat, bodies = Chat(("?",), (plain.picture(tmp_path, 0),), prefill="Answer:"), []
+    cat, wide = (unconnected.prompter.continuation(chat, name) for name in ("Cat", "é"))
 
     def complete(body):
         bodies.append(body)
         top = [{"token": f"token_id:{token}", "logprob": -token} for token in body["logprob_token_ids"]]
-        scored = [None, {"9": {"logprob": -50}}, *({str(token): {"logprob": -1}} for token in stem)]
+        scored = [None, *({str(token): {"logprob": -token}} for token in wide)] * ("prompt_logprobs" in body)
         return {"prompt_logprobs": scored, "choices": [{"logprobs": {"content": [top[0] | {"top_logprobs": top}]}}]}
 
-    monkeypatch.setattr(unconnected, "_complete", complete)
-    assert unconnected.rank([Ranking("q", chat, ((*stem, 7), (*stem, 8)))]) == [[-len(stem) - 7, -len(stem) - 8]]
-    assert len(bodies) == 1 and bodies[0]["messages"][-1]["content"][0]["text"] == "Answer: Cat"
+    unconnected._complete = unconnected._without_pictures = complete
+    replies = (*((*cat, token) for token in range(300)), (*wide, 7))
+    assert unconnected.rank([Ranking("q", chat, replies)]) == [[-sum(reply) for reply in replies]]
+    assert max(len(body["logprob_token_ids"]) for body in bodies) == 128
+    assert sum("base64" in json.dumps(body) for body in bodies) == 1
+    assert [body["messages"][-1]["content"][0]["text"] for body in bodies if "prompt_logprobs" in body] == ["Answer: é"]
 
 
 def test_a_server_gets_the_pixel_budget_no_video_and_a_share_that_fits_its_model(unconnected, checkpoint):
     flags = server_flags(unconnected.prompter, 32)
     assert json.loads(flags[flags.index("--mm-processor-kwargs") + 1])["size"]["longest_edge"] >= 1_003_520
     assert '{"video": 0}' in flags and "--trust-request-chat-template" in flags
+    assert flags[flags.index("--max-loras") + 1] == "2" and "--api-server-count" in flags
     assert survives_template(load_prompter(checkpoint()), Chat(("?",), prefill="A step.\n\n"))
     assert 17.5e9 / 48e9 < gpu_share(17.5e9, 48e9, beside=17.5e9) < 0.5 and gpu_share(17.5e9, 40e9) == 0.92
     with pytest.raises(ttrl.UserError, match="The GPU has 40 GB"):

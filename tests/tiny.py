@@ -7,6 +7,9 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 FAMILIES = ["smolvlm", "smolvlm2", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "internvl", "gemma3", "text"]
+# Other models that people bring, and whether the fast engine runs them.
+OTHERS = dict.fromkeys(["qwen2-vl", "qwen3-vl-moe", "qwen3.5-moe", "llava-onevision", "mistral3", "glm4v"], True)
+OTHERS |= {"gemma4": False, "lfm2-vl": False}
 LAYERS = 8
 
 _CORPUS = ["Answer: A B C D E + - \n\nAnswer with the letter of the correct option. What colour is the square?"] * 9
@@ -66,7 +69,7 @@ def qwen_processor(name, template, patch=4, largest=64 * 64):
     tokenizer = make_tokenizer("<|im_end|>", _QWEN_TOKENS)
     tokenizer.add_tokens(["<think>", "</think>"])
     size = {"shortest_edge": 4 * patch * patch, "longest_edge": largest}
-    video = hf.Qwen2VLVideoProcessor() if name == "Qwen2_5_VL" else hf.Qwen3VLVideoProcessor()
+    video = hf.Qwen2VLVideoProcessor() if name.startswith("Qwen2") else hf.Qwen3VLVideoProcessor()
     images = hf.Qwen2VLImageProcessor(patch_size=patch, size=size)
     processor = getattr(hf, f"{name}Processor")(images, tokenizer, video, chat_template=_template(template))
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
@@ -82,17 +85,25 @@ def _qwen(family):
         vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
         text = _text(processor.tokenizer, rope_parameters=rope)
         return processor, hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids)
+    if family == "qwen2-vl":
+        processor, ids = qwen_processor("Qwen2VL", "qwen2_5_vl")
+        vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 4}
+        text = _text(processor.tokenizer, rope_parameters=rope)
+        return processor, hf.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
     vision["num_position_embeddings"] = 16
-    if family == "qwen3-vl":
+    moe = "Moe" * family.endswith("moe")
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if moe else {}
+    if family.startswith("qwen3-vl"):
         processor, ids = qwen_processor("Qwen3VL", "qwen3_vl")
         vision["deepstack_visual_indexes"] = [0, 1, 2]
-        text = _text(processor.tokenizer, head_dim=16, rope_parameters=rope)
-        return processor, hf.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+        text = _text(processor.tokenizer, head_dim=16, rope_parameters=rope, **experts)
+        return processor, getattr(hf, f"Qwen3VL{moe}Config")(text_config=text, vision_config=vision, **ids)
     processor, ids = qwen_processor("Qwen3VL", "qwen3_5_think")
     rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
     text = _text(processor.tokenizer, head_dim=16, rope_parameters=rope, linear_num_value_heads=2, **linear)
-    return processor, hf.Qwen3_5Config(text_config=text, vision_config=vision, **ids)
+    text |= experts | ({"shared_expert_intermediate_size": 16} if moe else {})
+    return processor, getattr(hf, f"Qwen3_5{moe}Config")(text_config=text, vision_config=vision, **ids)
 
 
 def _internvl():
@@ -124,6 +135,87 @@ def _gemma():
     )
 
 
+def _chatml(image):
+    return _INTERNVL_TEMPLATE.replace("<IMG_CONTEXT>", image)
+
+
+def _llava_onevision():
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>"], {"image_token": "<image>", "video_token": "<video>"})
+    grids = {"image_grid_pinpoints": [[32, 32], [32, 64], [64, 32]]}
+    images = hf.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, **grids)
+    processor = hf.LlavaOnevisionProcessor(
+        images, tokenizer, hf.LlavaOnevisionVideoProcessor(), 4, "full", _chatml("<image>")
+    )
+    return processor, hf.LlavaOnevisionConfig(
+        text_config=_text(tokenizer, model_type="qwen2"),
+        vision_config=_VISION | {"model_type": "siglip_vision_model", "image_size": 32, "patch_size": 16},
+        image_token_index=tokenizer.image_token_id,
+        video_token_index=tokenizer.video_token_id,
+        **grids,
+    )
+
+
+def _mistral3():
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"])
+    images = hf.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=8)
+    return hf.PixtralProcessor(images, tokenizer, 8, 2, _chatml("[IMG]")), hf.Mistral3Config(
+        text_config=_text(tokenizer, model_type="mistral", head_dim=16, sliding_window=None),
+        vision_config=_VISION | {"model_type": "pixtral", "image_size": 64, "patch_size": 8},
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+    )
+
+
+def _glm4v():
+    marks = [
+        "<|begin_of_image|>",
+        "<|end_of_image|>",
+        "<|begin_of_video|>",
+        "<|end_of_video|>",
+        "<|image|>",
+        "<|video|>",
+    ]
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>", *marks])
+    images = hf.Glm4vImageProcessor(patch_size=4, size={"shortest_edge": 64, "longest_edge": 8192})
+    template = _chatml("<|begin_of_image|><|image|><|end_of_image|>")
+    names = [f"{kind}_token_id" for kind in ("image_start", "image_end", "video_start", "video_end", "image", "video")]
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    return hf.Glm4vProcessor(images, tokenizer, hf.Glm4vVideoProcessor(), template), hf.Glm4vConfig(
+        text_config=_text(tokenizer, rope_parameters=rope),
+        vision_config=vision | {"patch_size": 4, "image_size": 32},
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(marks), strict=True)),
+    )
+
+
+def _gemma4():
+    named = {f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "image", "boa", "eoa", "audio", "video")}
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>"], named)
+    images = hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    parts = hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor()
+    shared = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
+    kinds = ["sliding_attention", "full_attention"] * (LAYERS // 2)
+    text = _text(tokenizer, head_dim=16, global_head_dim=16, sliding_window=12, layer_types=kinds, **shared)
+    vision = _VISION | {"patch_size": 4, "pooling_kernel_size": 2, "head_dim": 8, "num_key_value_heads": 2}
+    return hf.Gemma4Processor(*parts, _chatml("<image>")), hf.Gemma4Config(
+        text_config=text,
+        vision_config=vision | {"position_embedding_size": 280},
+        **{f"{name}_id": tokenizer.convert_tokens_to_ids(named[name]) for name in ("image_token", "video_token")},
+    )
+
+
+def _lfm2_vl():
+    named = {"image_token": "<image>", "image_start_token": "<|image_start|>", "image_end_token": "<|image_end|>"}
+    tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>"], named | {"image_thumbnail": "<|img_thumbnail|>"})
+    sizes = {"encoder_patch_size": 8, "min_image_tokens": 1, "max_image_tokens": 9, "do_image_splitting": False}
+    processor = hf.Lfm2VlProcessor(hf.Lfm2VlImageProcessor(**sizes), tokenizer, _chatml("<image>"))
+    return processor, hf.Lfm2VlConfig(
+        text_config=_text(tokenizer, model_type="lfm2", layer_types=["conv", "full_attention"] * (LAYERS // 2)),
+        vision_config=_VISION | {"model_type": "siglip2_vision_model", "patch_size": 8, "num_patches": 16},
+        image_token_id=tokenizer.image_token_id,
+        projector_hidden_size=16,
+    )
+
+
 def _text_only():
     tokenizer = make_tokenizer("<|im_end|>", ["<|im_start|>"], chat_template=_template("smollm2"))
     return tokenizer, hf.LlamaConfig(**_text(tokenizer))
@@ -152,7 +244,9 @@ def build(family, folder):
     elif family.startswith("smolvlm"):
         processor, config = _smolvlm("SmolVLM" if family == "smolvlm2" else "Idefics3")
     else:
-        processor, config = {"internvl": _internvl, "gemma3": _gemma, "text": _text_only}[family]()
+        builders = {"internvl": _internvl, "gemma3": _gemma, "text": _text_only, "llava-onevision": _llava_onevision}
+        builders |= {"mistral3": _mistral3, "glm4v": _glm4v, "gemma4": _gemma4, "lfm2-vl": _lfm2_vl}
+        processor, config = builders[family]()
     config.tie_word_embeddings = False
     torch.manual_seed(0)
     model = (hf.AutoModelForCausalLM if family == "text" else hf.AutoModelForImageTextToText).from_config(config)

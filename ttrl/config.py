@@ -12,7 +12,8 @@ from ttrl.models.paths import Reuse, Tokens
 
 _AT_LEAST_ONE = (
     "limit subset n max_pixels max_prompt_tokens max_new_tokens batch_size threads adapt epochs votes check_every "
-    "lora_rank lora_alpha k descriptions description_tokens chains beam_width beam_branches beam_depth step_tokens"
+    "questions_per_step lora_rank lora_alpha k descriptions description_tokens "
+    "chains beam_width beam_branches beam_depth step_tokens"
 )
 RANGES = dict.fromkeys(_AT_LEAST_ONE.split(), (1, math.inf)) | {
     **dict.fromkeys(("top_k", "cache_gb", "learning_rate"), (0, math.inf)),
@@ -34,8 +35,9 @@ class ModelConfig:
         model: A Hub id or a folder. An adapter brings its own. predict also takes a contrastive model.
         adapter: A LoRA adapter to start from: its folder, its run folder or a Hub id.
         dtype: auto is bfloat16 where the hardware has it, else float32.
-        quantize: Load the decoder in 4 bits (QLoRA).
-        max_pixels: The pixel budget of one image. Default: 262144 for SmolVLM, 2408448 for InternVL, else 1003520.
+        quantize: Load the decoder in 4 bits (QLoRA). An adapter brings its own, and none overrides that.
+        max_pixels: The pixel budget of one image. Default: 1003520; for InternVL 2408448; for SmolVLM 262144, or
+            four times that where the pictures are larger and the questions are no class list.
         max_prompt_tokens: A longer prompt is refused.
         thinking: Let a model that has a thinking mode use it.
         engine: transformers, vllm, or your own module:factory.
@@ -47,7 +49,7 @@ class ModelConfig:
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     adapter: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantize: Literal["4bit"] | None = None
+    quantize: Literal["4bit", "none"] | None = None
     max_pixels: int | None = None
     max_prompt_tokens: int = 16_384
     thinking: bool = False
@@ -65,9 +67,10 @@ class PoolConfig:
         ask: letters shows a list; names ranks each option's text as the reply; auto takes names where the questions
             share one list. Default: auto, but letters in eval.
         instruction: The line after the question, in place of the built-in one. An adapter brings its own.
+        wording: How an open question is asked. classic is that of 0.2.0, and of its adapters.
         system: A system prompt. An adapter brings its own.
-        consult: Voters besides the pool: auto, none, or some of names,caption,blank,neighbours,module:function.
-            Default: auto, but none for letters in eval.
+        consult: Voters besides the pool: auto, none, or some of names,caption,blank,neighbours,wordings,
+            module:function. Default: auto, but none for letters in eval.
         teacher: A further voter, and may repeat: a contrastive model such as SigLIP, another VLM, a sheet of labels, or
             module:function. The run is then not label-free.
         teacher_url: An OpenAI-compatible server that holds the last teacher. Your photos are sent there.
@@ -82,7 +85,7 @@ class PoolConfig:
         top_k: Sample among this many tokens; 0 is all.
         top_p: Sample within this much probability.
         reasoning: Ask for steps before the answer. Default: for maths benchmarks and reasoning methods.
-        max_new_tokens: Default: 32 for choices, 256 for open questions, 1024 with reasoning.
+        max_new_tokens: Default: 32; 256 for open questions in another wording; 1024 with reasoning.
         reader: Your own answer reader, as module:function.
     """
 
@@ -105,6 +108,7 @@ class PoolConfig:
     answers: str | None = None
     instruction: str | None = None
     system: str | None = None
+    wording: Literal["brief", "classic"] = "brief"
 
 
 @dataclass
@@ -113,6 +117,7 @@ class RunConfig(PoolConfig, ModelConfig, DataConfig):
 
     Args:
         metric: How open answers are scored. Default: the benchmark's own rule, else exact.
+        shares: Give the sheet a column for each class, with its share of the vote.
         seed: Seeds the sampling and the adapter.
         output: The run folder. Default: a new one under runs/.
         resume: Finish the run in --output.
@@ -128,6 +133,7 @@ class RunConfig(PoolConfig, ModelConfig, DataConfig):
     batch_size: int | None = None
     threads: int | None = None
     metric: Metric | None = None
+    shares: bool = False
 
 
 @dataclass
@@ -138,21 +144,24 @@ class TrainConfig(RunConfig):
         adapt: Questions to train on. The rest are held out. Default: half, from 20 to 256; 20 if sampled.
         split_seed: Picks them.
         score_on: Another file or folder to score on, in place of held-out questions.
-        epochs: Passes over them. Default: as many as make 200 steps, up to 3; 3 if sampled. Times the processes.
-        gradient: exact is GRPO's expected gradient, for closed sets of answers. auto takes it wherever it can,
+        epochs: Passes over them. Default: as many as make 400 visits, up to 3; 3 if sampled.
+        questions_per_step: Across all processes. Default: 4; or one for each process, if sampled.
+        gradient: exact is GRPO's expected gradient, for options and short answers. auto takes it wherever it can,
             except in the papers' recipe (--ask letters --consult none).
         loss: sft is plain cross-entropy on the rewarded answers, with no KL: a baseline.
-        learning_rate: Default: 1e-4, falling to 0, for the exact gradient on a model up to 1,024 wide. Else the
-            paper's 1e-5.
-        revote: Hold the wide vote anew in each epoch, with the adapter as it is then.
+        learning_rate: Default: the paper's 1e-5. For the exact gradient it falls to 0, from that times the root of
+            --questions_per_step; and from ten times more on a model up to 1,024 wide.
+        revote: Hold the vote anew in each epoch, with the adapter as it is then.
         reward: majority, frequency, gated, frozen, certainty; the controls random, format, gold; or module:function.
         votes: Rollouts that vote. The first n are trained on. Default: n.
         min_agreement: The gated reward skips a question unless more than this share of the votes agree.
         preflight: Look at the first pools, and stop if training cannot work.
         guard: Stop when the model starts to collapse, and keep the last healthy adapter.
-        check_every: Steps between two checks by the guard, and two checkpoints. Default: 20, or a third of the run.
+        check_every: Steps between two checks by the guard, and two checkpoints. Default: a third of the run,
+            and at least 20 questions.
         balance: Discount a favourite answer on questions whose options do not rotate. Default: as rotate.
         base_vote: Also score the untrained model's vote on the held-out questions.
+        final_vote: Label the sheet by the trained model's vote. false takes its greedy answer, which is faster.
         lora_rank: The adapter's rank.
         lora_alpha: Its scale.
         lora_dropout: Its dropout. Default: 0, or 0.05 if sampled.
@@ -179,6 +188,8 @@ class TrainConfig(RunConfig):
     lora_dropout: float | None = None
     grpo: dict[str, Any] = field(default_factory=dict)
     loss: Literal["grpo", "sft"] = "grpo"
+    questions_per_step: int | None = None
+    final_vote: bool = True
 
 
 @dataclass
@@ -245,6 +256,7 @@ class RescoreConfig(SelectionConfig):
 
     Args:
         metric: How open answers are scored.
+        shares: Give the sheet a column for each class, with its share of the vote.
         answers: A file of ids and right answers, such as the one that the report saves.
         reader: Your own answer reader, as module:function.
         engine: The engine for the critic, if the run used one of your own.
@@ -262,5 +274,6 @@ class RescoreConfig(SelectionConfig):
     vllm_args: str | None = None
     data: str | None = None
     metric: Metric | None = None
+    shares: bool | None = None
     wandb: Literal["offline", "online", "off"] | None = None
     output: str | None = None

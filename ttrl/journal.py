@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ttrl.data.types import Question
-from ttrl.processes import gather, spread, world
+from ttrl.processes import gather, own_share, spread, world
 
 ROLLOUTS, PREDICTIONS, EVIDENCE = "rollouts.jsonl", "predictions.jsonl", "evidence.jsonl"
 Row = dict[str, Any]
@@ -59,7 +59,7 @@ class Progress:
     updates: int = 0
     favourites: dict[str, dict[str, dict[str, float]]] | None = None
     vote_epoch: int = 0
-    votes: dict[str, dict[str, float]] | None = None  # the wide vote of that epoch
+    votes: dict[str, dict[str, float]] | None = None  # the vote of that epoch
     training: Outcome | None = None
     scored: int = 0
     lost: dict[str, str] = field(default_factory=dict)  # questions whose picture could not be read, and why
@@ -119,6 +119,8 @@ class Batches:
     journal: Journal
     size: int  # for each process
     lost: dict[str, str]  # the engines add to it
+    ask_teachers: Callable[[], None] = lambda: None  # of the candidates that open questions have by now
+    expect: Callable[[Sequence[Question]], None] = lambda questions: None  # tells the engine what is coming
 
     def lost_anywhere(self) -> dict[str, str]:
         """Every process must call it, and then knows of the others' lost questions."""
@@ -135,8 +137,10 @@ class Batches:
         again = [q for q in questions[:done] if q.id in journal.progress.lost and q.id not in self.lost]
         if not (left := [*again, *questions[done:]]):
             return
+        starts = range(0, len(left), size)
+        self.expect([question for start in starts for question in own_share(left[start : start + size])])
         with journal.meter("Scoring" if counter == "scored" else "Voting", len(questions), done - len(again)) as bar:
-            for start in range(0, len(left), size):
+            for start in starts:
                 batch = left[start : start + size]
                 results, lost = spread(lambda share: [work(share)], batch), self.lost_anywhere()
                 for name in results[0]:

@@ -85,8 +85,12 @@ def gather(items: Sequence[_Item]) -> list[_Item]:
     return gather_object(list(items))
 
 
+def own_share(items: Sequence[_Item]) -> Sequence[_Item]:
+    rank, count = world().process_index, world().num_processes
+    return items[rank * len(items) // count : (rank + 1) * len(items) // count]
+
+
 def spread(work: Callable[[Sequence[_Item]], Sequence[_Result]], items: Sequence[_Item]) -> list[_Result]:
     """Share `items` out, and give every process all the results, in order."""
-    rank, count = world().process_index, world().num_processes
-    share = items[rank * len(items) // count : (rank + 1) * len(items) // count]
+    share = own_share(items)
     return gather(everywhere(lambda: work(share) if share else []))

@@ -58,7 +58,7 @@ def _given(command: str, arguments: Sequence[str]) -> Any:
 def _run(command: str, arguments: Sequence[str]) -> None:
     given = _given(command, arguments)
 
-    from ttrl.commands.sweep import run_or_fail
+    from ttrl.commands.launch import run_or_fail
 
     run_or_fail(command, given)
 

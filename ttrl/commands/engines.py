@@ -68,8 +68,11 @@ class Engines:
         config = self.config
         store = DiskCache(cache_folder(), int(config.cache_gb * 1e9)) if config.cache_gb else None
         if self.callers_model:
-            return self.stack.enter_context(self.callers_model.borrowed(self.prompter, store))
-        return load_model(config.model, self.prompter, world().device, config.dtype, config.quantize, store)
+            model = self.stack.enter_context(self.callers_model.borrowed(self.prompter, store))
+        else:
+            model = load_model(config.model, self.prompter, world().device, config.dtype, config.quantize, store)
+        self.stack.callback(model.decoder.encoder.close)
+        return model
 
     def for_inference(self, adapter: Path | None, beside: Prompter | None = None) -> Engine:
         """`beside` is another model that will share the card."""

@@ -77,8 +77,9 @@ def _predict(engines: Engines, run: Run, plan: Plan[EvalConfig]) -> list[Predict
     context = Context(MethodSettings(**own), policy, run.pool(policy, questions), prm)
     selection = build_selection(config, run.ledger, lambda: policy.engine, prm)
     run.journal.commit(greedy=traits.greedy)
-    panel, answers = plan.panel and plan.panel.on(policy), given_answers(plan.answers)
-    return predict(questions, method, context, selection, config.repair, panel, run.batches, answers)
+    panel, answers = plan.panel and plan.panel.on(policy, run.journal), given_answers(plan.answers)
+    batches = replace(run.batches, expect=policy.engine.expect)
+    return predict(questions, method, context, selection, config.repair, panel, batches, answers)
 
 
 def _selector(config: EvalConfig) -> Any:

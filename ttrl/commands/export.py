@@ -3,10 +3,12 @@
 import contextlib
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy
 import safetensors
 import torch
 import transformers
@@ -38,13 +40,16 @@ def export(run: str, output: Path, model_name: str | None = None, dtype: str | N
     transformers.logging.disable_progress_bar()
     with _written_whole(output.resolve()) as folder:
         prompter = load_prompter(name, max_pixels=trained.get("max_pixels"), template=chat_template_of(adapter))
-        model = load_model(name, prompter, torch.device("cpu"), "float32", trained.get("quantize"))
-        if trained.get("quantize"):  # the weights that it was measured on
+        is_quantized = bool(trained.get("quantize") or getattr(prompter.config, "quantization_config", None))
+        stored = "bfloat16" if prompter.config.dtype == torch.bfloat16 and not is_quantized else "float32"
+        model = load_model(name, prompter, torch.device("cpu"), stored, trained.get("quantize"))
+        if is_quantized:  # the weights that it was measured on
             model.module.dequantize()
+        _in_fp32_on_disk(model.module, folder)
         merged, figures = _merge(model, adapter, trained.get("question"))
         is_enough = figures["bfloat16_error"] <= _MOST_ERROR
         precision = dtype or ("bfloat16" if is_enough and trained.get("dtype") == "bfloat16" else "float32")
-        merged.to(getattr(torch, precision)).save_pretrained(folder)
+        merged.to(getattr(torch, precision)).save_pretrained(folder, max_shard_size="2GB")
         share_weights(folder, like="config.json")
         card.save_processor(prompter, folder)
         if "usage" in trained:
@@ -74,6 +79,14 @@ def _written_whole(output: Path) -> Iterator[Path]:
         ) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _in_fp32_on_disk(model: Any, folder: Path) -> None:
+    """Mapped from a file, the weights need not all be in memory at once."""
+    for weight in model.parameters():
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(weight.data.float().contiguous().numpy())
+            weight.data = torch.from_numpy(numpy.memmap(file, "float32", "r+", shape=weight.shape))
 
 
 @torch.no_grad()

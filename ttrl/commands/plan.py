@@ -25,14 +25,15 @@ from ttrl.eval.selectors import SELECTORS
 from ttrl.journal import Row
 from ttrl.models.adapter_folder import find_adapter
 from ttrl.models.adapters import check_base
-from ttrl.models.families import is_contrastive
-from ttrl.models.load import load_config, resolve_dtype
+from ttrl.models.families import TILE, family_of, is_contrastive
+from ttrl.models.load import base_of, load_config, resolve_dtype
 from ttrl.models.paths import STANDARD, check_depth, parse_paths
 from ttrl.plugins import find_part, traits_of
 from ttrl.processes import from_main, world
 from ttrl.report.answer_file import answers_for
 from ttrl.report.answers import given_answers
 from ttrl.report.sheet import check_for_imageclef
+from ttrl.rewards.combine import WORDINGS
 from ttrl.rewards.functions import REWARDS, Reward, bind
 from ttrl.rewards.functions import Traits as RewardTraits
 from ttrl.rewards.voters import VOTERS, Panel, Voter, VoterTraits
@@ -41,16 +42,17 @@ from ttrl.rollouts.wording import Wording, can_be_named, is_class_list, spoken
 from ttrl.runs.folder import refuse_if_used
 from ttrl.runs.records import as_resumed
 from ttrl.runs.state import read_state
-from ttrl.training.recipe import PAPER_RATE, SAMPLING_FIELDS, Recipe
+from ttrl.training.recipe import PAPER_RATE, SAMPLING_FIELDS, STEP_FIELDS, Recipe
 
 Value = TypeVar("Value")
 MEASURED_RATE, MEASURED_WIDTH = 1e-4, 1024  # the rate was measured on models up to this wide; see docs/results.md
 EXACT_TEMPERATURE = 1.0  # at 0.6, a vote that the model finds unlikely gives almost no gradient
-PAPER_EPOCHS, ENOUGH_STEPS = 3, 200
+PAPER_EPOCHS, ENOUGH_VISITS, EXACT_STEP = 3, 400, 4
+_QUESTIONS_BETWEEN_CHECKS = 20
 PAPER_GROUP, PAPER_QUESTIONS, MOST_QUESTIONS = 6, 20, 256
 _FOR_A_CONTRASTIVE_MODEL = {one.name for one in fields(DataConfig)} | {
     *("model", "dtype", "teacher", "teacher_url", "answers", "imageclef", "seed", "output", "resume", "wandb"),
-    *("batch_size", "threads", "cache_gb", "max_pixels", "max_new_tokens"),
+    *("batch_size", "threads", "cache_gb", "max_pixels", "max_new_tokens", "shares"),
 }
 logger = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ class Plan(Generic[AnyConfig]):
     memory: InMemory
     wording: Wording
     pool: Pool  # the screen adds its paths, if it is asked for
-    panel: Panel | None  # holds the wide vote. Without one, each question has its pool's majority
+    panel: Panel | None  # holds the vote. Without one, each question has its pool's majority
     teachers: Mapping[str, Teacher]
     answers: Mapping[str, Row]  # the user's record
 
@@ -75,7 +77,7 @@ class Plan(Generic[AnyConfig]):
 
 
 def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig], Recipe]:
-    config, stated = starting_config(TrainConfig, "train", given)
+    config, stated = starting_config(TrainConfig, "train", given, memory)
     reward = find_part(config.reward, "--reward", REWARDS)
     traits, size, rotate = traits_of(reward, RewardTraits), config.n or PAPER_GROUP, _unless_given(config.rotate, True)
     balance = _unless_given(config.balance, rotate)
@@ -89,32 +91,29 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
     config = _asking(config, stated, data, "auto" if traits.answer_only else "letters", not traits.needs_certainty)
     is_papers = config.ask == "letters" and config.consult == "none"
     config, panel = _voters(config, data.questions, traits.answer_only or traits == RewardTraits())
-    obstacle = _obstacle_to_exact(config, data.questions, traits)
+    obstacle = _obstacle_to_exact(config, traits)
     if config.gradient == "exact" and obstacle:
         raise UserError(f"--gradient exact needs {obstacle}.")
     exact = config.gradient == "exact" or (config.gradient == "auto" and not obstacle and not is_papers)
     teachers, answers = _outside_help(config, data)
     is_wide = exact or bool(panel.voters or teachers or config.otherwise)
     if config.revote and not config.resume and not (traits.votes and is_wide):
-        raise UserError("--revote has no effect: this run holds no wide vote. A pool votes anew at every visit.")
+        raise UserError(
+            "--revote has no effect: this run has no voters but its replies, and draws those anew at every visit."
+        )
 
     available = len(data.questions) if config.score_on else len(data.questions) // 2
     adapt = config.adapt or (min(MOST_QUESTIONS, max(PAPER_QUESTIONS, available)) if exact else PAPER_QUESTIONS)
-    processes = world().num_processes  # a step takes a question on each, so as many steps need more epochs
-    epochs = config.epochs or processes * (
-        min(PAPER_EPOCHS, math.ceil(ENOUGH_STEPS / adapt)) if exact else PAPER_EPOCHS
-    )
-    steps = math.ceil(min(adapt, len(data.questions)) * epochs / processes)
-    if processes > 1:
-        logger.warning(
-            "With %d processes a step covers %d questions: %d epochs make %d steps.", *[processes] * 2, epochs, steps
-        )
+    per_step, epochs = _steps(config, stated, exact, adapt)
+    steps = math.ceil(min(adapt, len(data.questions)) * epochs / per_step)
     is_measured = exact and prompter.config.get_text_config().hidden_size <= MEASURED_WIDTH
-    rate = _unless_given(config.learning_rate, MEASURED_RATE if is_measured else PAPER_RATE)
+    rate = (MEASURED_RATE if is_measured else PAPER_RATE) * (per_step**0.5 if exact else 1)
+    rate = _unless_given(config.learning_rate, rate)
     recipe = Recipe(
         _bound(reward, config, with_metric(data, config.metric)),
         size,
         epochs,
+        per_step,
         exact,
         config.loss == "sft",
         panel if is_wide else None,
@@ -122,10 +121,11 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
         balance=balance,
         preflight=config.preflight,
         guard=config.guard,
-        check_every=config.check_every or max(math.ceil(steps / 3), 20 if processes == 1 else 1),
+        check_every=config.check_every or max(math.ceil(steps / 3), math.ceil(_QUESTIONS_BETWEEN_CHECKS / per_step)),
         temperature=_unless_given(config.temperature, EXACT_TEMPERATURE if exact else Sampling.temperature),
         seed=config.seed,
         answers=given_answers(answers),
+        gold={name: gold.accepted[0] for name, gold in data.key.items() if "is_gold" in traits.takes},
         wandb=config.wandb != "off",
         grpo=config.grpo | {"learning_rate": rate},
     )
@@ -134,21 +134,44 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
         gradient="exact" if exact else "sampled",
         adapt=adapt,
         epochs=epochs,
+        questions_per_step=per_step,
         check_every=recipe.check_every,
         learning_rate=rate,
         temperature=recipe.temperature,
         lora_dropout=_unless_given(config.lora_dropout, 0.0 if exact else 0.05),
     )
-    wording, pool = _wording(config, is_wide and traits.answer_only), _pool(config, config.votes or size)
+    panel.wording = wording = wording_of(
+        config, is_wide and traits.answer_only, exact or _has_a_say(panel, teachers, data)
+    )
+    pool = _pool(config, config.votes or size)
     plan = Plan("train", config, stated, data, prompter, memory, wording, pool, recipe.panel, teachers, answers)
     return _checked(plan), recipe
+
+
+def _steps(config: TrainConfig, stated: Collection[str], exact: bool, adapt: int) -> tuple[int, int]:
+    """The questions in a step, and the epochs."""
+    processes, by_trl = world().num_processes, [name for name in config.grpo if name in STEP_FIELDS]
+    if by_trl and "questions_per_step" in stated:
+        raise UserError(f"--questions_per_step and --grpo.{by_trl[0]} both size a step. Leave one out.")
+    per_step = config.questions_per_step or (EXACT_STEP if exact and not by_trl else processes)
+    if not exact and per_step % processes:
+        raise UserError(
+            f"Each process samples whole groups, so --questions_per_step must be a multiple of {processes}."
+        )
+    epochs = min(PAPER_EPOCHS, math.ceil(ENOUGH_VISITS / adapt)) if exact else PAPER_EPOCHS
+    if not (exact or config.epochs or config.questions_per_step) and processes > 1:
+        logger.warning(
+            "A step covers %d questions, so %d epochs make the paper's steps.", processes, processes * epochs
+        )
+        return per_step, processes * epochs
+    return per_step, config.epochs or epochs
 
 
 def plan_evaluation(
     command: Literal["eval", "predict"], given: Settings, memory: InMemory, has_folder: bool = True
 ) -> Plan[EvalConfig]:
     """The two commands differ in their defaults: a benchmark's, or the best labels."""
-    config, stated = starting_config(EvalConfig, command, given)
+    config, stated = starting_config(EvalConfig, command, given, memory)
     traits, for_labels = traits_of(find_part(config.method, "--method", METHODS), MethodTraits), command == "predict"
     config = replace(
         _sized_by_method(config, traits), rotate=_unless_given(config.rotate, for_labels and traits.varies)
@@ -183,8 +206,8 @@ def plan_evaluation(
     by_default = for_labels or (config.ask == "names" and not traits.greedy) or config.consult == "auto"
     config, panel = _voters(config, data.questions, by_default and is_majority)
     is_wide = bool(panel.voters) or has_help or (for_labels and traits.ranks and is_majority)
-    wording, pool = _wording(config, is_wide and traits.ranks), _pool(config, config.n or 1)
-    seated = panel if is_wide else None
+    panel.wording = wording = wording_of(config, is_wide and traits.ranks, _has_a_say(panel, teachers, data))
+    pool, seated = _pool(config, config.n or 1), panel if is_wide else None
     return _checked(Plan(command, config, stated, data, prompter, memory, wording, pool, seated, teachers, answers))
 
 
@@ -219,9 +242,18 @@ def _inputs(
         if adapter and model.has_adapter:
             raise UserError("The loaded model has an adapter already, so it cannot take adapter= too.")
     config = replace(config, dtype=cast(Any, dtype if dtype in ("float32", "bfloat16") else "auto"))
-    if may_be_contrastive and is_contrastive(model.module.config if model else load_config(config.model)):
+    model_config = base_of(model.module).config if model else load_config(config.model)
+    if may_be_contrastive and is_contrastive(model_config):
         return config, data, None
+    if not (config.max_pixels or config.resume or adapter) and _may_have_fine_print(data.questions):
+        config = replace(config, max_pixels=family_of(model_config).fine_max_pixels)
     return config, data, prompter_of(config, model, memory.processor, adapter)
+
+
+def _may_have_fine_print(questions: Sequence[Question]) -> bool:
+    """Most pictures are larger than a tile, and are not just sorted into classes."""
+    sizes = [image.pixels for question in questions for image in question.images]
+    return 2 * sum(size > TILE for size in sizes) > len(sizes) and not is_class_list(questions)
 
 
 def _outside_help(config: RunConfig, data: QuestionSet) -> tuple[dict[str, Teacher], dict[str, Row]]:
@@ -290,19 +322,27 @@ def _voters(config: AnyConfig, questions: Sequence[Question], by_default: bool) 
     listed = ",".join(config.consult) if isinstance(config.consult, list) else config.consult or "auto"
     names = [name for name in map(str.strip, listed.split(",")) if name not in ("", "none")]
     has_defaults = "auto" in names and (by_default or names[1:]) and not config.reader
-    voters = {name: voter for name, voter in VOTERS.items() if name in names or (has_defaults and is_offered(voter))}
+    defaults = [name for name, voter in VOTERS.items() if has_defaults and is_offered(voter)]
+    # Other wordings would undo the user's own instruction, and a direct answer is a guess where steps are needed.
+    if config.instruction is not None or not _can_rank(config) or all(question.choices for question in questions):
+        defaults = [name for name in defaults if name != WORDINGS]
+    voters = {name: voter for name, voter in VOTERS.items() if name in names + defaults}
     voters |= {name: find_part(name, "--consult", VOTERS) for name in names if name != "auto"}
     for name, voter in voters.items():
         if not is_offered(voter):
             raise UserError(f"--consult {name} needs what the engine {config.engine} does not give. Use transformers.")
-    panel = Panel(voters, _wording(config, closed=False), questions)
+    panel = Panel(voters, wording_of(config), questions)
     panel.voters = {name: voters[name] for name in panel.used(questions)}
     return replace(config, consult=",".join(panel.voters) or "none"), panel
 
 
-def _obstacle_to_exact(config: TrainConfig, questions: Sequence[Question], traits: RewardTraits) -> str | None:
+def _has_a_say(panel: Panel, teachers: Mapping[str, Teacher], data: QuestionSet) -> bool:
+    """Whether open questions have another voter than the pool."""
+    return bool(teachers or panel.used([question for question in data.questions if question.is_open]))
+
+
+def _obstacle_to_exact(config: TrainConfig, traits: RewardTraits) -> str | None:
     needs = {
-        "every question to have options": all(question.choices for question in questions),
         "direct answers, without --reasoning, --thinking or --reader": _can_rank(config),
         "a reward that declares answer_only": traits.answer_only,
         **{f"--grpo.{name} to be left out": False for name in config.grpo if name.startswith(SAMPLING_FIELDS)},
@@ -311,7 +351,7 @@ def _obstacle_to_exact(config: TrainConfig, questions: Sequence[Question], trait
 
 
 def _bound(reward: Callable[..., Any], config: TrainConfig, data: QuestionSet) -> Reward:
-    """The one place where gold answers can reach training. The run is then marked as a control."""
+    """Gold answers reach training only for a reward that takes `is_gold`. The run is then marked as a control."""
 
     def is_gold(question: Question, answer: str | None) -> bool:
         if question.id not in data.key:
@@ -323,16 +363,17 @@ def _bound(reward: Callable[..., Any], config: TrainConfig, data: QuestionSet) -
     return bind(reward, min_agreement=config.min_agreement, is_gold=is_gold)
 
 
-def _wording(config: RunConfig, closed: bool) -> Wording:
-    is_named, is_closed = config.ask == "names", closed and _can_rank(config)
+def wording_of(config: RunConfig, closed: bool = False, opens: bool = False) -> Wording:
     return Wording(
-        bool(config.reasoning),
-        config.max_new_tokens,
-        not config.thinking,
-        is_named,
-        is_closed,
-        config.instruction,
-        config.system or "",
+        reasoning=bool(config.reasoning),
+        max_new_tokens=config.max_new_tokens,
+        prefill=not config.thinking,
+        names=config.ask == "names",
+        closed=closed and _can_rank(config),
+        instruction=config.instruction,
+        system=config.system or "",
+        opens=opens and offers(config).ranks and not config.reader,
+        classic=config.wording == "classic",
     )
 
 

@@ -11,6 +11,7 @@ from ttrl.commands import evaluate
 from ttrl.commands.checks import check_evaluation
 from ttrl.commands.engines import Engines, prompter_of
 from ttrl.commands.parsing import Settings, from_mapping
+from ttrl.commands.plan import wording_of
 from ttrl.commands.run import finish, locked
 from ttrl.config import EvalConfig
 from ttrl.data.load import load_questions, read_digests
@@ -34,7 +35,7 @@ from ttrl.runs.migrate import current_evidence
 from ttrl.runs.records import Records, as_resumed, read_records, stored_question_rows
 
 _BATCH = 16
-_FOR_ANY_RUN = {"answers", "metric", "output", "wandb"}
+_FOR_ANY_RUN = {"answers", "metric", "shares", "output", "wandb"}
 _NO_SELECTION = _FOR_ANY_RUN | {"imageclef", "data", "engine", "vllm_url", "vllm_args", "prm_url"}
 _REPAIRS = ["none", "all-unreadable", "every"]
 
@@ -43,7 +44,7 @@ def rescore(path: Path, given: Settings) -> dict[str, Any]:
     original, changes = read_records(path), {name: v for name, v in given.items() if v is not None}
     if original.command == "train" and changes.keys() - _FOR_ANY_RUN:
         raise UserError(
-            f"{path} is a training run: give only --answers or --metric. To select anew, evaluate its adapter."
+            f"{path} is a training run: give only --answers, --metric or --shares. To select anew, use `ttrl eval`."
         )
     selects, file = bool(changes.keys() - _NO_SELECTION), changes.pop("answers", None)
     answers = read_answers(Path(file).expanduser(), original) if file else original.answers
@@ -147,7 +148,8 @@ def _read_again(original: Records, config: EvalConfig, question: Question) -> Se
     stored, pool = original.phases["eval"].get(question.id, []), []
     for entry in stored:
         is_name = config.ask == "names" and entry.answer and not entry.repaired and not reader  # ranked, not written
-        answer = entry.answer if is_name else read_reply(question, entry.text, entry.shift, entry.truncated, reader)
+        written = entry.text, entry.shift, entry.truncated
+        answer = entry.answer if is_name else read_reply(wording_of(config), question, *written, reader)
         pool.append(replace(entry, answer=answer, repaired=False, score=None if was_judged else entry.score))
     for at in needing_repair(pool, config.repair):
         if stored[at].repaired:

@@ -6,8 +6,10 @@ import json
 import logging
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -25,6 +27,7 @@ from ttrl.journal import ROLLOUTS, Batches, Journal, Progress
 from ttrl.models import digests
 from ttrl.models.adapter_folder import ASKING
 from ttrl.models.adapters import digest_of
+from ttrl.models.limits import GPU, limits_of
 from ttrl.models.load import load_config
 from ttrl.models.paths import parse_paths
 from ttrl.plugins import find_part
@@ -34,7 +37,7 @@ from ttrl.report.answers import given_answers
 from ttrl.report.page import render_page
 from ttrl.report.sheet import submission
 from ttrl.report.summary import summarise
-from ttrl.report.tables import print_summary
+from ttrl.report.terminal import print_summary
 from ttrl.rollouts import screen
 from ttrl.rollouts.checked import CheckedEngine, Ledger
 from ttrl.rollouts.local import is_out_of_memory
@@ -120,6 +123,8 @@ def open_run(plan: Plan[Any], has_folder: bool = True, group: str | None = None)
     bound_kernel_cache()
     transformers.logging.disable_progress_bar()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())  # here, since pictures are read on threads
+        warnings.filterwarnings("ignore", module="PIL")
         if has_folder:
             from_main(lambda: tracking.check_login(config.wandb))
             default = f"runs/{plan.command}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -139,11 +144,13 @@ def open_run(plan: Plan[Any], has_folder: bool = True, group: str | None = None)
             inherited=brought_by(plan.adapter).get("taught_by", []) if plan.adapter else [],
             sampled=is_sampled(plan, journal.progress),
         )
-        size = config.batch_size or (8 if world().device.type == "cpu" and is_local(config) else 64)
-        run = Run(plan, Batches(journal, size, ledger.lost), ledger)
+        size = config.batch_size or (limits_of(world().device) if is_local(config) else GPU).questions
+        ask_teachers = partial(
+            teach, plan.teachers, plan.data.questions, batches := Batches(journal, size, ledger.lost)
+        )
         if not journal.progress.sampled:
-            teach(plan.teachers, plan.data.questions, run.batches)
-        yield run
+            ask_teachers()
+        yield Run(plan, replace(batches, ask_teachers=ask_teachers), ledger)
 
 
 @contextlib.contextmanager

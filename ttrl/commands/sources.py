@@ -18,7 +18,7 @@ from ttrl.runs.state import read_state
 
 AnyConfig = TypeVar("AnyConfig", TrainConfig, EvalConfig)
 SCORED = "score_on:"  # before the ids of a second file, which may well repeat the first's
-_OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask", "instruction", "system")
+_OF_THE_MODEL = ("model", "max_pixels", "thinking", "reasoning", "ask", "instruction", "system", "wording")
 _LOCAL_PATHS = ("source", "image_root", "model", "adapter", "prm", "prm_system_prompt", "answers")
 
 
@@ -31,7 +31,9 @@ class InMemory:
     processor: Any = None
 
 
-def starting_config(kind: type[AnyConfig], command: str, given: Settings) -> tuple[AnyConfig, set[str]]:
+def starting_config(
+    kind: type[AnyConfig], command: str, given: Settings, memory: InMemory
+) -> tuple[AnyConfig, set[str]]:
     """With the names of the settings that the user stated, now or when the run began."""
     stated = {name: value for name, value in given.items() if value is not None}
     if given.get("resume"):
@@ -48,14 +50,16 @@ def starting_config(kind: type[AnyConfig], command: str, given: Settings) -> tup
     brought = brought_by(find_adapter(given["adapter"])) if given.get("adapter") else {}
     if given.get("adapter") and "data" not in given and brought.get("data") != "demo":
         raise UserError("Say what to run the adapter on: --data, with a file or a folder; or --data demo, for shapes.")
-    base = from_mapping(kind, {name: brought[name] for name in _OF_THE_MODEL if brought.get(name) not in (None, False)})
+    is_loaded_here: bool = not memory.model and given.get("engine") in (None, "transformers")
+    names = (*_OF_THE_MODEL, *["quantize"] * is_loaded_here)
+    base = from_mapping(kind, {name: brought[name] for name in names if brought.get(name) not in (None, False)})
     return _anchored(kind(**base | stated)), set(stated)
 
 
 def brought_by(adapter: Path) -> dict[str, Any]:
     """The settings that an adapter was trained under, as far as it tells."""
     if (adapter / ASKING).exists():
-        return read_object(adapter / ASKING)
+        return {"wording": "classic"} | read_object(adapter / ASKING)
     if adapter.with_name(STATE).exists():  # format 1 kept them in the run folder alone
         return read_state(adapter.parent).identity.settings
     return {"model": read_adapter_config(adapter).get("base_model_name_or_path")}
@@ -72,6 +76,7 @@ def _anchored(config: AnyConfig) -> AnyConfig:
         changes["teacher"] = [
             str(p.resolve()) if (p := Path(name).expanduser()).exists() else name for name in teachers
         ]
+    changes |= {"quantize": None} if config.quantize == "none" else {}
     return replace(config, wandb=config.wandb or tracking.default_mode(), **changes)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,12 @@ def _train_and_score(engines: Engines, run: Run, plan: Plan[TrainConfig], recipe
 
     model.decoder.encoder.timing = lambda: journal.timing("images")
     loop = Loop(run.policy(current), run.policy(initial), run.pool(run.policy(initial), adapt), recipe)
+    batches = replace(run.batches, expect=loop.policy.engine.expect)
     if journal.progress.training:
         restore_adapter(model, find_adapter(str(journal.path / ADAPTER)))
         publish()
     else:
-        outcome = learn(model, loop, adapt, run.batches, publish)
+        outcome = learn(model, loop, adapt, batches, publish)
         from_main(lambda: save_adapter(model, journal.path / ADAPTER))
         journal.secure(journal.path / ADAPTER)
         consulted = Panel(plan.panel.voters, plan.wording, adapt).used(adapt) if plan.panel else []
@@ -67,7 +69,7 @@ def _train_and_score(engines: Engines, run: Run, plan: Plan[TrainConfig], recipe
     model.decoder.encoder.timing = contextlib.nullcontext  # scoring is no part of training's cost
 
     in_order = list({question.id: question for question in (*adapt, *held_out, *plan.data.questions)}.values())
-    before_and_after(loop, in_order, {q.id for q in held_out or adapt if config.base_vote}, run.batches)
+    before_and_after(loop, in_order, {q.id for q in held_out or adapt if config.base_vote}, config.final_vote, batches)
     run.mark_sampled()
 
 

@@ -82,6 +82,10 @@ def _countqa(row: Cells) -> list[Cells]:
     return [{"image": row["image"], "question": text, "answer": answer, "kind": "number"} for text, answer in pairs]
 
 
+def _open(scoring: str, **columns: str) -> Callable[[Cells], Cells]:
+    return lambda row: _pick(image="image", **columns)(row) | {"scoring": scoring}
+
+
 def _mmmu(row: Cells) -> Cells:
     def cite(text: str) -> str:
         return re.sub(r"<image (\d)>", r"[image \1]", text)
@@ -154,6 +158,21 @@ BENCHMARKS = {
         ),
         ("testdev_balanced_instructions",),
         image_config="testdev_balanced_images",
+    ),
+    "chartqa": Benchmark(
+        "HuggingFaceM4/ChartQA",
+        "test",
+        _open("relaxed", question="query", answer="label"),
+        strata=("human_or_machine",),
+    ),
+    "docvqa": Benchmark(
+        "lmms-lab-encoder/DocVQA",
+        "validation",
+        _open("anls", id="questionId", question="question", answer="answers"),
+        ("DocVQA",),
+    ),
+    "textvqa": Benchmark(
+        "lmms-lab-encoder/textvqa", "validation", _open("vqa", id="question_id", question="question", answer="answers")
     ),
     "a-okvqa": Benchmark(
         "HuggingFaceM4/A-OKVQA",

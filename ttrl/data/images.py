@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import math
 import struct
 import warnings
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import BinaryIO
 import pillow_heif
 from PIL import Image, ImageFile, PngImagePlugin
 
-from ttrl.data.pixels import MAX_ASPECT_RATIO, as_shown
+from ttrl.data.pixels import MAX_ASPECT_RATIO, as_shown, drafted
 from ttrl.errors import UserError
 
 MAX_IMAGE_PIXELS = 120_000_000
@@ -40,13 +39,14 @@ class UnreadableImage(UserError):
 class Picture:
     """A file, or bytes inside a table."""
 
-    __slots__ = ("known_digest", "_pixel_digest", "_source", "name", "outline", "sketch")
+    __slots__ = ("known_digest", "_pixel_digest", "_source", "name", "outline", "pixels", "sketch")
 
     def __init__(self, name: str, source: Callable[[], bytes] | None = None, digest: str = "") -> None:
         self.name = name
         self._source = source
         self.known_digest, self._pixel_digest = digest, ""
         self.outline = ""  # set by `check`: equal for copies that differ only in metadata, and seldom otherwise
+        self.pixels = 0  # set by `check`
         self.sketch = ""  # set by `check`: equal for equal content, and rarely otherwise
 
     def _open(self) -> BinaryIO:
@@ -109,24 +109,20 @@ class Picture:
         self.sketch = f"{length}-{hashlib.sha256(head + tail).hexdigest()[:16]}"
 
     def _check_size(self, width: int, height: int) -> None:
-        if width * height > MAX_IMAGE_PIXELS:
+        self.pixels = width * height
+        if self.pixels > MAX_IMAGE_PIXELS:
             raise UserError(f"the image {self.name} is {width}x{height}, over the limit of {MAX_IMAGE_PIXELS:,} pixels")
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             raise UserError(f"the image {self.name} is {width}x{height}; the limit is {MAX_ASPECT_RATIO} to 1")
 
-    def load(self, max_pixels: int, rough: bool = False) -> Image.Image:
-        """`rough` lets a JPEG skip its finest detail."""
+    def load(self, max_pixels: int) -> Image.Image:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return as_shown(self._image(math.isqrt(max_pixels) if rough else 0), max_pixels)
+            return as_shown(self._image(max_pixels), max_pixels)
         except _DECODE_ERRORS as error:
             raise UnreadableImage(self, error) from None
 
-    def _image(self, rough_side: int) -> Image.Image:
-        opened = Image.open(self._content())
-        if rough_side:
-            opened.draft(None, (rough_side, rough_side))
-        return opened
+    def _image(self, max_pixels: int) -> Image.Image:
+        return drafted(Image.open(self._content()), max_pixels)
 
 
 class HeldPicture(Picture):
@@ -149,7 +145,7 @@ class HeldPicture(Picture):
         self._check_size(*self._held.size)
         self.sketch = self.outline = self._pixel_digest = self.digest
 
-    def _image(self, rough_side: int) -> Image.Image:
+    def _image(self, max_pixels: int) -> Image.Image:
         if not getattr(self._held, "tile", None) or self._held.tell():
             return self._held
         # Decoding a lazily opened file in place would keep its pixels for as long as the caller keeps the list.

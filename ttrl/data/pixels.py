@@ -16,6 +16,13 @@ _TURNS = {
 MAX_ASPECT_RATIO = 200
 
 
+def drafted(image: Image.Image, max_pixels: int) -> Image.Image:
+    """A JPEG that was just opened will be decoded at the smallest scale that has `max_pixels`."""
+    scale = (max_pixels / (image.width * image.height)) ** 0.5
+    image.draft(None, (int(image.width * scale) + 1, int(image.height * scale) + 1))
+    return image
+
+
 def as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
     """A new, upright RGB image within `max_pixels`, with no metadata by which a processor could turn it once more."""
     image.load()

@@ -27,6 +27,10 @@ def _words(text: str) -> list[str]:
     return re.sub(r"[^\w\s]", "", normalise_text(text) or text).casefold().split()
 
 
+def _same_words(answer: str, gold: str) -> bool:
+    return _words(answer) == _words(gold)
+
+
 def _mmmu_open(answer: str, gold: str) -> bool:
     if parse_number(gold) is not None:
         return _rounded(2)(answer, gold)
@@ -46,11 +50,10 @@ def _anls(answer: str, gold: str) -> float:
 
 RULES: dict[str, Callable[[str, str], float]] = {
     "equal": same_answer,
-    "exact": same_answer,
     "relaxed": _within(Fraction(1, 20)),
     "anls": _anls,
-    "vqa": lambda answer, gold: same_answer(answer, gold) or _words(answer) == _words(gold),
-    "words": lambda answer, gold: _words(answer) == _words(gold),
+    "vqa": lambda answer, gold: same_answer(answer, gold) or _same_words(answer, gold),
+    "words": _same_words,
     "truncated": partial(_numeric, lambda given, expected: int(given) == expected),
     "mmmu-open": _mmmu_open,
     **{f"rounded-{places}": _rounded(places) for places in range(7)},
@@ -71,10 +74,10 @@ def is_correct(answer: str | None, gold: Gold) -> bool:
 
 def with_metric(data: QuestionSet, metric: str | None) -> QuestionSet:
     """It is for open answers. Without one, each keeps its benchmark's rule."""
-    closed = {question.id for question in data.questions if question.choices or not metric}
-    return replace(
-        data, key={n: gold if n in closed else replace(gold, rule=metric or "") for n, gold in data.key.items()}
-    )
+    if not metric:
+        return data
+    rule, is_open = metric.replace("exact", "equal"), {question.id for question in data.questions if question.is_open}
+    return replace(data, key={n: replace(gold, rule=rule) if n in is_open else gold for n, gold in data.key.items()})
 
 
 def is_reworded(first: str, second: str) -> bool:

@@ -39,19 +39,28 @@ class Question:
     kind: Kind = "text"
     labels: tuple[str, ...] = ()  # what the user calls the choices, if that is not what the model is asked
     otherwise: str = ""  # the label for none of them, if the vote is to look out for that
+    proposed: bool = False  # it is open. Its choices are what the voters replied, and its labels how that was read
+
+    @property
+    def is_open(self) -> bool:
+        return self.proposed or not self.choices
 
     @property
     def letters(self) -> tuple[str, ...]:
-        return LABELS[: len(self.choices)]
+        """What stands for each choice in answers and records."""
+        return self.labels if self.proposed else LABELS[: len(self.choices)]
+
+    def with_candidates(self, candidates: Mapping[str, str]) -> "Question":
+        return replace(self, choices=tuple(candidates.values()), labels=tuple(candidates), proposed=True)
 
     @property
     def options_in_image(self) -> bool:
-        return bool(self.choices) and self.choices == self.letters
+        return not self.is_open and self.choices == self.letters
 
     @property
     def can_rotate(self) -> bool:
         """False where another order would change the meaning, or blur which letter a reply names."""
-        if len(self.choices) < 2 or _QUESTION_CITES_LABEL.search(self.text):
+        if self.proposed or len(self.choices) < 2 or _QUESTION_CITES_LABEL.search(self.text):
             return False
         return not any(
             _CITES_POSITION.search(choice)

@@ -47,7 +47,7 @@ def predict(
     batches: Batches,
     answers: Mapping[str, str],
 ) -> list[Prediction]:
-    """With a `panel` its vote decides each choice question, once all of them have been seen."""
+    """With a `panel` its vote decides each question that it covers, once all of them have been seen."""
     policy = context.sampler
 
     def work(share: Sequence[Question]) -> Rows:
@@ -75,7 +75,8 @@ def predict_by_contrast(
 
     def work(share: Sequence[Question]) -> Rows:
         rows: Rows = {ROLLOUTS: [], EVIDENCE: []}
-        for question, said in zip(share, as_said(POOL, share, voter(share, [q.choices for q in share])), strict=True):
+        for question, scores in zip(share, voter(share, [q.choices for q in share]), strict=True):
+            said = as_said(POOL, question, scores)
             at, cost = int(said[POOL].argmax()) if said else 0, dict.fromkeys(UNITS, 0)
             rows[ROLLOUTS].append(Rollout(question.id, question.choices[at], question.letters[at]).to_row())
             own = {"question_id": question.id, "sampling": cost, **cost}

@@ -13,6 +13,7 @@ from typing import Any
 import peft
 import safetensors
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from ttrl.errors import CannotWork, UserError
 from ttrl.models.adapter_folder import read_adapter_config
@@ -28,10 +29,11 @@ def lora_config(model: LoadedModel, rank: int, alpha: int, dropout: float) -> pe
         name
         for layer in model.decoder.layers
         for name, part in layer.named_modules()
-        if isinstance(part, torch.nn.Linear)
+        if isinstance(part, torch.nn.Linear | Conv1D)
     }
     # Anchored at the decoder: the vision tower has projections of the same names.
-    pattern = rf"{re.escape(model.prompter.family.decoder)}\.layers\.\d+\.({'|'.join(sorted(projections))})"
+    layers = next(name for name, part in model.decoder.model.named_modules() if part is model.decoder.layers)
+    pattern = rf"{re.escape(layers)}\.\d+\.({'|'.join(sorted(projections))})"
     return peft.LoraConfig(
         r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=pattern, task_type="CAUSAL_LM"
     )
@@ -95,7 +97,7 @@ def load_adapter(model: LoadedModel, adapter: Path, trainable: bool = False) -> 
 
 def ready_adapter(model: LoadedModel, trainable: bool) -> None:
     use_fast_lora(model.module)
-    decoder = model.decoder.model.get_submodule(model.prompter.family.decoder)
+    decoder = model.decoder.model.get_decoder()
     head = model.decoder.model.get_output_embeddings()
     if trainable and hasattr(head, "lora_A"):
         raise CannotWork("This adapter covers lm_head, which TRL cannot train. Export it, and train on that model.")

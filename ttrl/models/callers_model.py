@@ -113,8 +113,10 @@ class CallersModel:
             yield
 
     def _check_trainable(self, device: torch.device) -> None:
-        if self.module.device.type != device.type:
-            raise UserError(f"Training runs on {device}, and the model is on {self.module.device}. Move it first.")
+        if ((own := self.module.device).type, own.index or 0) != (device.type, device.index or 0):
+            raise UserError(
+                f"Training runs on {device}, and the model is on {own}. Move it, or set CUDA_VISIBLE_DEVICES."
+            )
         is_plain_peft = isinstance(self.module, peft.PeftModel) and list(self.module.peft_config) == ["default"]
         if self.has_adapter and not is_plain_peft:
             raise UserError("To go on from an adapter, give a PeftModel with that one alone, or the base and adapter=.")

@@ -1,16 +1,14 @@
 """A decode step: one token for each row, through fused layers where the model allows it, else the stock ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from ttrl.models.decoder import FULL, Decoder, run_layers
-from ttrl.models.kernels import Product, side_by_side
+from ttrl.models.fused_layer import FusedLayer, signed
 from ttrl.models.kv_cache import LeftPadded, Seating, SharedPrefixCache, join, keep_rows, mask_of_step
 from ttrl.models.layer_reuse import after_window
 from ttrl.models.paths import LayerPath
@@ -20,8 +18,7 @@ from ttrl.models.prompts import Prompt
 
 Branch = tuple[Prefilled, Sequence[Prompt]]
 Call = Callable[[int, Tensor], Tensor]  # of a layer, by its index. Each call of a step takes the next cache
-_STEPS_BEFORE_PACKING = 8  # a run of short answers never pays for it
-_MODELS = ("Llama", "Qwen2", "Qwen3", "Qwen2_5_VL", "Qwen3VLText")
+_STEPS_BEFORE_PACKING = 8  # of the adapter. A run of short answers never pays for it
 
 
 class DecodeBatch:
@@ -43,9 +40,8 @@ class DecodeBatch:
     def feed(self, tokens: Tensor) -> None:
         decoder, path, branches = self._decoder, self._path, self._branches
         if not self._steps:  # built late: a one-token reply never needs them
-            is_fused = set(decoder.kinds) == {FULL} and can_be_fused(decoder.layers)
             self._steps = (
-                FusedSteps(decoder, branches, self._most_tokens) if is_fused else StockSteps(decoder, branches)
+                FusedSteps(decoder, branches, self._most_tokens) if decoder.is_fused else StockSteps(decoder, branches)
             )
             if len(self.rows) < sum(len(prompts) for _, prompts in branches):
                 self._steps.keep(self.rows)
@@ -60,7 +56,7 @@ class DecodeBatch:
 class FusedSteps:
     def __init__(self, decoder: Decoder, branches: Sequence[Branch], capacity: int) -> None:
         self._decoder, self._step = decoder, 0
-        self._use(side_by_side)
+        self._use(decoder.fused)
         self._caches: list[SharedPrefixCache] = []
         seatings: dict[object, Seating] = {}  # most layers have the same
         for sources in zip(*(state.caches for state, _ in branches), strict=True):
@@ -88,11 +84,11 @@ class FusedSteps:
     def begin(self, positions: Tensor) -> Call:
         decoder = self._decoder
         if self._step == _STEPS_BEFORE_PACKING:
-            self._use(decoder.fused)
-        cos, sin = decoder.rotations(positions[None, :, None])[FULL]
-        step, caches = StepInputs.of(cos, sin, mask_of_step(self._step, decoder.device)), iter(self._caches)
+            self._use(partial(decoder.fused, packed=True))
+        rotation = signed(*decoder.rotations(positions[None, :, None])[FULL])
+        mask, caches = mask_of_step(self._step, decoder.device), iter(self._caches)
         self._step += 1
-        return lambda index, hidden: self._layers[index](hidden, step, next(caches))
+        return lambda index, hidden: self._layers[index](hidden, rotation, partial(next(caches).attend, own_mask=mask))
 
 
 def _seating(
@@ -103,7 +99,7 @@ def _seating(
     visible = torch.zeros(sum(map(len, prompts)), width, dtype=torch.bool)
     for (tree, first), of_branch in zip(layout, prompts, strict=True):
         for prompt in of_branch:
-            visible[len(lanes), tree.slots(prompt) % tree.width] = True
+            visible[len(lanes), [slot % tree.width for slot in tree.slots(prompt)]] = True
             lanes.append(first + tree.segments_of[prompt][0].lane)
     return Seating(torch.tensor(lanes, device=device), visible.to(device))
 
@@ -130,57 +126,3 @@ class StockSteps:
         decoder, caches = self._decoder, iter(self._caches)
         attention = decoder.step_attention(positions, self._padding, self._length)
         return lambda index, hidden: decoder.call_layer(index, hidden[:, None], attention, next(caches))[:, 0]
-
-
-def can_be_fused(layers: Sequence[torch.nn.Module]) -> bool:
-    """A caller's hooks expect the stock calls."""
-    return all(type(layer).__name__.removesuffix("DecoderLayer") in _MODELS for layer in layers) and not any(
-        part._forward_hooks or part._forward_pre_hooks for layer in layers for part in layer.modules()
-    )
-
-
-@dataclass(frozen=True)
-class StepInputs:
-    """What all the layers share."""
-
-    cos: Tensor
-    sin: Tensor  # with the sign of the rotation in it
-    own_mask: Tensor
-
-    @classmethod
-    def of(cls, cos: Tensor, sin: Tensor, own_mask: Tensor) -> "StepInputs":
-        first, second = sin.chunk(2, -1)
-        return cls(cos, torch.cat([-first, second], -1), own_mask)
-
-
-class FusedLayer:
-    """A Llama-shaped layer in far fewer calls. For a few rows, calls cost as much as the weights."""
-
-    def __init__(self, layer: Any, product: Callable[..., Product]) -> None:
-        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        self._size, self._scale = attention.head_dim, attention.scaling
-        self._heads = config.num_attention_heads, config.num_key_value_heads
-        self._qkv, self._out = product(attention.q_proj, attention.k_proj, attention.v_proj), product(attention.o_proj)
-        self._gate_up, self._down, self._activate = (
-            product(mlp.gate_proj, mlp.up_proj),
-            product(mlp.down_proj),
-            mlp.act_fn,
-        )
-        self._first_norm, self._second_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
-        self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
-
-    def __call__(self, hidden: Tensor, step: StepInputs, cache: SharedPrefixCache) -> Tensor:
-        heads = self._qkv(self._first_norm(hidden)).view(len(hidden), -1, self._size)
-        turned, values = heads.split(sum(self._heads), 1)  # queries and keys turn alike
-        if self._head_norms:
-            parts = zip(self._head_norms, turned.split(self._heads, 1), strict=True)
-            turned = torch.cat([norm(part) for norm, part in parts], 1)
-        turned = torch.addcmul(turned * step.cos, turned.roll(self._size // 2, -1), step.sin)
-        queries, keys = turned.split(self._heads, 1)
-        hidden = hidden + self._out(cache.attend(queries, keys, values, self._scale, step.own_mask))
-        gate, up = self._gate_up(self._second_norm(hidden)).chunk(2, -1)
-        return hidden + self._down(self._activate(gate) * up)
-
-
-def _norm(module: Any) -> Product:
-    return partial(rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon)

@@ -1,25 +1,31 @@
 """Calls the stock decoder layers one at a time, which is what layer reuse and prefix sharing both need."""
 
+import contextlib
+import functools
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
+import transformers
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ttrl.data.images import Picture
 from ttrl.models.encoder import ImageEncoder
-from ttrl.models.families import Family, unknown_layout
+from ttrl.models.families import Family, layers_of
+from ttrl.models.fused_layer import FusedLayer, Rotation, can_be_fused, signed
 from ttrl.models.kernels import FusedProjections, Product
-from ttrl.models.kv_cache import KVCache, LayerCache, RecurrentState, TreeCache, additive, join
-from ttrl.models.prefix_tree import PrefixTree, Segment, image_end
+from ttrl.models.kv_cache import KVCache, LayerCache, TreeCache, additive
+from ttrl.models.prefix_tree import PrefixTree, image_end
 from ttrl.models.prompts import Prompt
+from ttrl.models.recurrence import Recurrence
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_ACTIVATION_BYTES_PER_UNIT = 200  # for one hidden unit of one token in one layer, with LoRA and its dropout
 _MOST_CPU_ACTIVATIONS = 6 << 30  # a container may have far less memory than its host shows
 
 
@@ -29,6 +35,11 @@ class LayerInputs:
 
     masks: dict[str, Tensor | None]
     rotations: dict[str, Any]
+    is_fused: bool
+
+    @functools.cached_property
+    def signed_rotation(self) -> Rotation:
+        return signed(*self.rotations[FULL])
 
 
 @dataclass(frozen=True)
@@ -40,32 +51,97 @@ class TreeInputs:
     positions: Tensor  # [axes, lanes, tokens], on the CPU
     is_image: Tensor
     deepstack: list[Tensor]
+    recurrence: Recurrence | None
 
 
-def run_layers(call: Callable[[int, Any], Any], layers: Iterable[int], state: Any, checkpointing: bool = False) -> Any:
-    """The one pass through the layers. It checkpoints around `call`: a layer's own would drop its cache."""
-    for index in layers:
-        state = checkpoint(call, index, state, use_reentrant=False) if checkpointing else call(index, state)
+def run_layers(call: Callable[[int, Any], Any], layers: Iterable[int], state: Any, room: float = math.inf) -> Any:
+    """The one pass through the layers. Those whose activations would not fit in `room` bytes are recomputed.
+
+    It checkpoints around `call`: a layer's own checkpointing would drop its cache.
+    """
+    size = 0
+    for number, index in enumerate(layers, start=1):
+        if number * size >= room:
+            state = checkpoint(call, index, state, use_reentrant=False)
+        elif number <= 2 and room < math.inf:  # the first keeps less, as its input needs no gradient
+            with kept_for_backward() as kept:
+                state = call(index, state)
+            size = max(size, sum(kept.values()))
+        else:
+            state = call(index, state)
     return state
 
 
-class Decoder:
-    def __init__(self, model: Any, family: Family, encoder: ImageEncoder) -> None:
-        self.model, self.family, self.encoder = model, family, encoder
+@contextlib.contextmanager
+def kept_for_backward() -> Iterator[dict[int, int]]:
+    """The bytes of each activation that autograd keeps."""
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            sizes[id(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
+
+
+class Unfit(Exception):
+    """Why the fast engine cannot run a model."""
+
+
+class AnyDecoder:
+    def __init__(self, model: Any, encoder: ImageEncoder) -> None:
+        self.model, self.encoder, self.layers = model, encoder, layers_of(model)
         self.config = model.config.get_text_config()
-        try:
-            self._text = model.get_submodule(family.decoder)
-            self.layers, self._norm, self._rotary = self._text.layers, self._text.norm, self._text.rotary_emb
-        except AttributeError as error:
-            raise unknown_layout(model.config, str(error)) from None
+        self.device, self.dtype = model.device, model.get_input_embeddings().weight.dtype
+
+    @property
+    def is_fused(self) -> bool:
+        return False
+
+    def prepare(self, picture: Picture) -> Tensor | None:
+        """Raises if it cannot be read. Gives how it looks to the vision tower, if that is known."""
+        picture.load(1)
+        return None
+
+    def narrow_logits(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def room(self, checkpointing: bool | None) -> float:
+        """The bytes that a pass may keep for its backward pass. With `checkpointing` None, a share of the memory."""
+        if not torch.is_grad_enabled() or checkpointing is not None:
+            return 0 if checkpointing and torch.is_grad_enabled() else math.inf
+        if self.device.type == "cuda":
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            return (total - torch.cuda.memory_allocated(self.device)) / 2
+        return min(psutil.virtual_memory().available // 3, _MOST_CPU_ACTIVATIONS)
+
+
+class Decoder(AnyDecoder):
+    def __init__(self, model: Any, family: Family, encoder: ImageEncoder) -> None:
+        super().__init__(model, encoder)
+        self.family, self._text = family, model.get_decoder()
+        self._norm, self._rotary = self._text.norm, self._text.rotary_emb
         self._window: int = getattr(self.config, "sliding_window", None) or 0
         self.kinds = getattr(self.config, "layer_types", None) or [SLIDING if self._window else FULL] * len(self.layers)
         if unknown := set(self.kinds) - {FULL, SLIDING, LINEAR}:
-            raise unknown_layout(model.config, f"it has {unknown.pop()} layers")
+            raise Unfit(f"it has {unknown.pop()} layers")
+        if getattr(self.config, "use_bidirectional_attention", None):  # too small a difference for the check to see
+            raise Unfit("its tokens attend both ways")
         self._rotary_by_kind = "layer_type" in inspect.signature(self._rotary.forward).parameters
         self.image_token = model.config.image_token_id if family.sees_images else None
-        self.device, self.dtype = model.device, self._text.embed_tokens.weight.dtype
         self.fused = FusedProjections(self.dtype, self.layers, model.get_output_embeddings())
+        self._can_be_fused = set(self.kinds) == {FULL} and can_be_fused(self.layers)
+        self._parts = list(self.layers.modules())
+
+    @property
+    def is_fused(self) -> bool:
+        """A caller's hooks expect the stock calls."""
+        return self._can_be_fused and not any(part._forward_hooks or part._forward_pre_hooks for part in self._parts)
+
+    def prepare(self, picture: Picture) -> Tensor:
+        return self.encoder(picture).look
 
     def tree_inputs(self, prompts: Iterable[Prompt]) -> TreeInputs:
         tree = PrefixTree(prompts, self.image_token)
@@ -86,9 +162,9 @@ class Decoder:
             masks[SLIDING] = self._additive(visible & (depths[:, :, None] - depths[:, None, :] < self._window))
         encodings = [self.encoder(image) for leader in tree.leaders for image in leader.images]
         deepstack = [torch.cat(level) for level in zip(*(encoding.deepstack for encoding in encodings), strict=True)]
-        return TreeInputs(
-            tree, LayerInputs(masks, self.rotations(positions.to(self.device))), positions, is_image, deepstack
-        )
+        attention = LayerInputs(masks, self.rotations(positions.to(self.device)), self.is_fused)
+        recurrence = Recurrence(tree, self.device) if LINEAR in self.kinds else None
+        return TreeInputs(tree, attention, positions, is_image, deepstack, recurrence)
 
     def _positions(self, tree: PrefixTree) -> Tensor:
         if not self.family.grid_positions:
@@ -133,9 +209,13 @@ class Decoder:
         masks = {FULL: None if padding is None and count == 1 else self._additive(visible)}
         if SLIDING in self.kinds:
             masks[SLIDING] = self._additive(visible & (behind < self._window))
-        return LayerInputs(masks, self.rotations(positions[None, :, None] + at[:count]))
+        return LayerInputs(masks, self.rotations(positions[None, :, None] + at[:count]), self.is_fused)
 
     def call_layer(self, index: int, hidden: Tensor, attention: LayerInputs, cache: LayerCache | None) -> Tensor:
+        if attention.is_fused and isinstance(cache, KVCache):
+            attend = partial(self._attend, self.layers[index].self_attn, len(hidden), attention.masks[FULL], cache)
+            layer = FusedLayer(self.layers[index], self.fused)
+            return layer(hidden.flatten(0, 1), attention.signed_rotation, attend).view_as(hidden)
         kind = self.kinds[index]
         return self.layers[index](
             hidden,
@@ -144,13 +224,19 @@ class Decoder:
             cache=cache,
         )
 
+    def _attend(self, module: Any, lanes: int, mask: Tensor | None, cache: KVCache, *heads: Any) -> Tensor:
+        queries, keys, values = (part.unflatten(0, (lanes, -1)).transpose(1, 2) for part in heads[:3])
+        attention = transformers.AttentionInterface()[self.config._attn_implementation]
+        mixed, _ = attention(module, queries, *cache.update(keys, values), mask, scaling=heads[3])
+        return mixed.view(len(heads[0]), -1)
+
     def run_layer(
         self, index: int, hidden: Tensor, inputs: TreeInputs, first_pass: bool = True
     ) -> tuple[Tensor, TreeCache]:
         """One layer over a whole tree, from an empty cache."""
         cache: TreeCache
-        if self.kinds[index] == LINEAR:
-            hidden, cache = self._run_recurrent(index, hidden, inputs)
+        if inputs.recurrence and self.kinds[index] == LINEAR:
+            hidden, cache = inputs.recurrence.run(partial(self.call_layer, index, attention=inputs.attention), hidden)
         else:
             cache = KVCache()
             hidden = self.call_layer(index, hidden, inputs.attention, cache)
@@ -158,43 +244,6 @@ class Decoder:
             added = inputs.deepstack[index].to(self.dtype)
             hidden = hidden + torch.zeros_like(hidden).masked_scatter(inputs.is_image[..., None], added)
         return hidden, cache
-
-    def _run_recurrent(self, index: int, hidden: Tensor, inputs: TreeInputs) -> tuple[Tensor, TreeCache]:
-        """No mask can hide one branch from a recurrence, so each segment starts from the state that its parent left.
-
-        A lone token would take the layer's decoding kernel, and flash-linear-attention's has no backward. In training
-        it is therefore read twice, and its children start from before it.
-        """
-        starts: dict[Segment | None, tuple[Segment | None, Tensor]] = {None: (None, torch.arange(0))}
-        batches = defaultdict(list)
-        for segment in inputs.tree.segments:
-            parent, carried = starts[segment.parent]
-            slots = torch.cat([carried, inputs.tree.segment_slots(segment)])
-            is_lone = len(slots) == 1 and torch.is_grad_enabled()
-            starts[segment] = (parent, slots) if is_lone else (segment, slots[:0])
-            batches[segment.level, len(slots), segment.length, bool(parent)].append((segment, parent, slots))
-        flat = hidden.flatten(0, 1)
-        states: dict[Segment, RecurrentState] = {}
-        places, outputs = [], []
-        for (_, width, length, has_parents), members in sorted(batches.items()):
-            parents = [RecurrentState(*states[parent].tensors) for _, parent, _ in members if parent]
-            cache = join(parents) if has_parents else RecurrentState()
-            batch = torch.stack([slots for _, _, slots in members]).to(self.device)
-            read = batch.repeat(1, 2) if width == 1 and torch.is_grad_enabled() else batch
-            outputs.append(self.call_layer(index, flat[read], inputs.attention, cache)[:, width - length : width])
-            places.append(batch[:, -length:].flatten())
-            for row, (segment, _, _) in enumerate(members):
-                states[segment] = RecurrentState(*(tensor[row : row + 1] for tensor in cache.tensors))
-        mixed = torch.cat([output.flatten(0, 1) for output in outputs])
-        return flat.index_copy(0, torch.cat(places), mixed).view_as(hidden), states
-
-    def needs_checkpointing(self, tokens: int) -> bool:
-        """Whether keeping the activations of so many tokens for a backward pass would take much memory."""
-        if self.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(self.device).total_memory // 6
-        else:
-            budget = min(psutil.virtual_memory().available // 3, _MOST_CPU_ACTIVATIONS)
-        return tokens * len(self.layers) * self.config.hidden_size * _ACTIVATION_BYTES_PER_UNIT > budget
 
     def logits(self, hidden: Tensor, head: Product | None = None) -> Tensor:
         return self.narrow_logits(hidden, head).float()

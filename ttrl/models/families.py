@@ -7,6 +7,8 @@ from typing import Any
 
 from ttrl.errors import UserError
 
+TILE = 512 * 512
+
 
 def _smolvlm_budget(image_processor: Any, max_pixels: int) -> dict[str, Any]:
     tile = image_processor.max_image_size["longest_edge"]
@@ -27,9 +29,9 @@ def _qwen_limit(image_processor: Any, max_pixels: int) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Family:
     name: str
-    decoder: str = "model.language_model"
     sees_images: bool = True
     default_max_pixels: int = 1_003_520
+    fine_max_pixels: int | None = None  # for pictures that may have fine print, if the default is too few
     # Processors that tile enlarge an image first, so shrinking it is not enough to keep them within the budget.
     image_settings: Callable[[Any, int], dict[str, Any]] = lambda _processor, _max_pixels: {}
     # What holds a processor of the other kind to the budget, where ttrl is not there to shrink the image.
@@ -38,24 +40,16 @@ class Family:
     images_attend_both_ways: bool = False
 
 
-_SMOLVLM = Family("SmolVLM", "model.text_model", default_max_pixels=512 * 512, image_settings=_smolvlm_budget)
-TEXT = Family("text", "model", sees_images=False)
+_SMOLVLM = Family("SmolVLM", default_max_pixels=TILE, fine_max_pixels=4 * TILE, image_settings=_smolvlm_budget)
+_QWEN = Family("Qwen", image_limit=_qwen_limit, grid_positions=True)
+TEXT = Family("text", sees_images=False)
 FAMILIES = {
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,
-    "qwen2_5_vl": Family("Qwen2.5-VL", image_limit=_qwen_limit, grid_positions=True),
-    "qwen3_vl": Family("Qwen3-VL", image_limit=_qwen_limit, grid_positions=True),
-    "qwen3_5": Family("Qwen3.5", image_limit=_qwen_limit, grid_positions=True),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
     "internvl": Family("InternVL3 (-hf)", default_max_pixels=12 * 448 * 448, image_settings=_internvl_budget),
     "gemma3": Family("Gemma 3", images_attend_both_ways=True),
 }
-
-
-def unknown_layout(config: Any, reason: str) -> UserError:
-    names = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
-    return UserError(
-        f"Unknown model layout {config.model_type!r}: {reason}. Supported: {names}, and Llama-like text models."
-    )
 
 
 def family_of(config: Any) -> Family:
@@ -63,9 +57,18 @@ def family_of(config: Any) -> Family:
         raise UserError("A contrastive model writes no replies. Give it to `predict`, or as a --teacher.")
     if config.model_type in FAMILIES:
         return FAMILIES[config.model_type]
-    if hasattr(config, "vision_config") or getattr(config, "is_encoder_decoder", False):
-        raise unknown_layout(config, "it is not one of the known families")
-    return TEXT
+    if getattr(config, "is_encoder_decoder", False):
+        raise UserError(f"{config.model_type} has an encoder and a decoder. ttrl needs a model that continues a chat.")
+    if not hasattr(config, "vision_config"):
+        return TEXT
+    # A guess, which the check at loading bears out or not.
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return Family(config.model_type, grid_positions="mrope_section" in rope)
+
+
+def layers_of(model: Any) -> Any:
+    """The decoder's layers: its longest list of modules."""
+    return max((part for part in model.get_decoder().children() if hasattr(part, "append")), key=len)
 
 
 def is_contrastive(config: Any) -> bool:

@@ -1,6 +1,8 @@
 """Faster ways to compute attention, LoRA and a decode step's projections. Each has a plain way to fall back on."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +26,7 @@ _FEWEST_SCORES, _MOST_SCORES = 1 << 15, 1 << 24  # in one row of a batch
 _SCORES_AT_ONCE = 1 << 20  # these stay in the CPU's cache
 _LARGEST_SCORE = 64  # above it, bf16 rounds a score by a quarter or more
 Product = Callable[[Tensor], Tensor]
+Swaps = dict[Any, Callable[..., Any]]  # by module, what stands in for its forward
 _MOST_BYTES = 2 << 30
 _USUAL_ROWS = 8
 
@@ -72,7 +75,8 @@ def by_products(
     for row, parts in enumerate(zip(queries, key, value, strict=True)):
         for at, (some, keys, values) in enumerate(zip(*(part.split(step) for part in parts), strict=True)):
             scores = some @ keys.mT
-            if scores.detach().amax(-1).abs().max() > _LARGEST_SCORE:
+            lowest, highest = scores.detach().aminmax()
+            if highest > _LARGEST_SCORE or (lowest < -_LARGEST_SCORE and scores.amax(-1).min() < -_LARGEST_SCORE):
                 return None
             if mask is not None:
                 masked = mask[row, at * step * share : (at + 1) * step * share]
@@ -81,8 +85,33 @@ def by_products(
     return torch.cat(mixed).view(count, heads, length, -1)
 
 
+def attend_in_windows(
+    module: Any, hidden_states: Tensor, cu_seqlens: Tensor, position_embeddings: Any, **_: Any
+) -> Tensor:
+    """Qwen2.5-VL's vision attention, in one call. The stock one makes a call for each of a photo's 80 windows."""
+    from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
+
+    query, key, value = module.qkv(hidden_states).view(len(hidden_states), 3, module.num_heads, -1).unbind(1)
+    slots, mask, places = _windows(cu_seqlens)
+    heads = (
+        part[slots].transpose(1, 2) for part in (*apply_rotary_pos_emb_vision(query, key, *position_embeddings), value)
+    )
+    mixed = torch.nn.functional.scaled_dot_product_attention(*heads, attn_mask=mask)  # type: ignore[misc]
+    return module.proj(mixed.transpose(1, 2).flatten(0, 1)[places].flatten(1))
+
+
+@functools.lru_cache(2)  # a tensor is known by its identity, and the layers share two
+def _windows(bounds: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Each window's tokens, padded; which of them are real; and where each token then lies."""
+    starts, lengths = (host := bounds.cpu().long())[:-1, None], host.diff()[:, None]
+    is_real = (steps := torch.arange(int(lengths.max()))) < lengths
+    mask = None if is_real.all() else is_real[:, None, None].to(bounds.device)
+    return ((starts + steps) * is_real).to(bounds.device), mask, is_real.flatten().nonzero()[:, 0].to(bounds.device)
+
+
 def is_plain_lora(layer: Any) -> bool:
     is_linear = isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear)
+    is_linear = is_linear and len(layer.active_adapters) == 1
     return is_linear and not (layer.lora_variant or layer.merged) and not any(layer.lora_bias.values())
 
 
@@ -95,17 +124,20 @@ def use_fast_lora(module: Any) -> None:
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
     output = layer.base_layer(inputs)
-    if layer.disable_adapters:
-        return output
-    (name,) = layer.active_adapters
-    down, up = layer.lora_A[name].weight.to(output.dtype), layer.lora_B[name].weight.to(output.dtype)
-    scale, chance = layer.scaling[name], getattr(layer.lora_dropout[name], "p", 0) if layer.training else 0
-    if 0 < chance < 1 and inputs.is_cpu:
-        inputs, scale = inputs * _kept(inputs.shape, chance), scale / (1 - chance)
+    return output + _update(layer, inputs).to(output.dtype) if _active_adapters(layer) else output
+
+
+def _update(layer: Any, inputs: Tensor) -> Tensor:
+    down, up = (matrix.to(inputs.dtype) for matrix in _low_rank(layer))
+    if 0 < (chance := _dropout(layer)) < 1 and inputs.is_cpu:
+        inputs, down = inputs * _kept(inputs.shape, chance), down / (1 - chance)
     elif chance:
-        inputs = layer.lora_dropout[name](inputs)
-    narrow = linear(inputs, down) * scale
-    return torch.addmm(output.flatten(0, -2), narrow.flatten(0, -2), up.T).view_as(output)
+        inputs = torch.dropout(inputs, chance, True)
+    return linear(linear(inputs, down), up)
+
+
+def _dropout(layer: Any) -> float:
+    return sum(getattr(layer.lora_dropout[name], "p", 0) * layer.training for name in _active_adapters(layer))
 
 
 def _kept(shape: torch.Size, chance: float) -> Tensor:
@@ -120,10 +152,10 @@ def side_by_side(*layers: Any) -> Product:
 
 
 class FusedProjections:
-    """Joins projections of one input, and their adapters, for decode steps, in which a few rows meet all the weights.
+    """Joins projections of one input, and their adapters. The input has a row for each token.
 
-    A small decoder on a CPU also gets a second copy of its weights, laid out for these steps: an ordinary product
-    spends most of its time rearranging them, at every call.
+    A small decoder on a CPU also gets a copy of its weights for inference, in the layout that products want: an
+    ordinary product rearranges them at every call.
     """
 
     def __init__(self, dtype: torch.dtype, *parts: torch.nn.Module) -> None:
@@ -131,28 +163,32 @@ class FusedProjections:
         self._dtype = dtype
         self._frozen: dict[tuple[Any, ...], Product] = {}
 
-    def __call__(self, *layers: Any) -> Product:
+    def __call__(self, *layers: Any, packed: bool = False) -> Product:
         """As `side_by_side`, with the adapter as it is now. That is not merged: bf16 would round most of it away."""
         if not all(type(layer) is torch.nn.Linear or is_plain_lora(layer) for layer in layers):
             return side_by_side(*layers)
         bases = tuple(getattr(layer, "base_layer", layer) for layer in layers)
-        if bases not in self._frozen:
-            self._frozen[bases] = _pack(bases) if self._can_pack else side_by_side(*bases)
-        frozen = self._frozen[bases]
+        frozen = side_by_side(*bases)
+        if self._can_pack and not torch.is_grad_enabled():
+            frozen = self._frozen[bases] = self._frozen.get(bases) or _pack(bases)
         if not any(map(_active_adapters, layers)):
             return frozen
-        downs, ups = zip(*(self._low_rank(layer) for layer in layers), strict=True)
-        down, up = (self._times(matrix) for matrix in (torch.cat(downs), torch.block_diag(*ups)))
-        return lambda inputs: frozen(inputs).add_(up(down(inputs)))
+        if any(map(_dropout, filter(_active_adapters, layers))):  # each layer has a mask of its own
+            return lambda inputs: frozen(inputs) + side_by_side(*(partial(_update, one) for one in layers))(inputs)
+        downs, ups = zip(*(_low_rank(layer) for layer in layers), strict=True)
+        down, up = (downs[0], ups[0]) if len(layers) == 1 else (torch.cat(downs), torch.block_diag(*ups))
+        down, up = down.to(self._dtype), up.to(self._dtype)
+        if packed and self._can_pack:
+            narrow, widen = _packed(down, None), _packed(up, None)
+            return lambda inputs: frozen(inputs).add_(widen(narrow(inputs)))
+        return lambda inputs: frozen(inputs).addmm_(linear(inputs, down), up.T)
 
-    def _low_rank(self, layer: Any) -> tuple[Tensor, Tensor]:
-        names, nothing = _active_adapters(layer), torch.empty(0, dtype=self._dtype, device=layer.weight.device)
-        downs = [nothing.view(0, layer.in_features), *(layer.lora_A[name].weight for name in names)]
-        ups = [nothing.view(layer.out_features, 0), *(layer.lora_B[n].weight * layer.scaling[n] for n in names)]
-        return torch.cat(downs).to(self._dtype), torch.cat(ups, 1).to(self._dtype)
 
-    def _times(self, weight: Tensor) -> Product:
-        return _packed(weight, None) if self._can_pack else partial(torch.nn.functional.linear, weight=weight)
+def _low_rank(layer: Any) -> tuple[Tensor, Tensor]:
+    if not (names := _active_adapters(layer)):
+        return layer.weight.new_empty(0, layer.in_features), layer.weight.new_empty(layer.out_features, 0)
+    (name,) = names
+    return layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]
 
 
 def _can_pack(dtype: torch.dtype, *parts: torch.nn.Module) -> bool:
@@ -167,18 +203,33 @@ def _can_pack(dtype: torch.dtype, *parts: torch.nn.Module) -> bool:
 
 
 @torch.no_grad()
-def pack_for_inference(model: Any) -> None:
-    """For a model that is only ever run forward. Where it can, a product takes in the GELU after it."""
-    for part in list(model.modules()) if _can_pack(model.dtype, model) else ():
-        if hasattr(part, "q_proj") or hasattr(part, "fc1"):
-            for layer in (layer for layer in part.children() if type(layer) is torch.nn.Linear):
-                layer.forward = _pack([layer])  # type: ignore[assignment]
-        if hasattr(part, "fc1") and isinstance(getattr(part, "activation_fn", None), GELUTanh):
-            part.fc1.forward, part.activation_fn = partial(part.fc1.forward, then="gelu"), torch.nn.Identity()
+def packed_for_inference(parts: Sequence[Any]) -> Swaps:
+    """For the modules of an encoder, which is only run forward. Where it can, a product takes in the GELU after it."""
+    blocks = [part for part in parts if any(hasattr(part, name) for name in ("q_proj", "qkv", "fc1", "linear_fc1"))]
+    layers = [layer for part in blocks for layer in part.children() if type(layer) is torch.nn.Linear]
+    if not layers or not _can_pack(layers[0].weight.dtype, *layers):
+        return {}
+    swaps: Swaps = {layer: _pack([layer]) for layer in layers}
+    for part in blocks:
+        if getattr(part, "fc1", None) in swaps and isinstance(getattr(part, "activation_fn", None), GELUTanh):
+            swaps |= {part.fc1: partial(swaps[part.fc1], then="gelu"), part.activation_fn: lambda inputs: inputs}
+    return swaps
+
+
+@contextlib.contextmanager
+def swapped(swaps: Swaps) -> Iterator[None]:
+    """Only for the time being: an adapter may yet be put around these layers."""
+    for part, forward in (own := {part: one for part, one in swaps.items() if "forward" not in vars(part)}).items():
+        vars(part)["forward"] = forward
+    try:
+        yield
+    finally:
+        for part in own:
+            del vars(part)["forward"]
 
 
 def _active_adapters(layer: Any) -> list[str]:
-    is_on = is_plain_lora(layer) and not layer.disable_adapters
+    is_on = isinstance(layer, LoraLayer) and not layer.disable_adapters
     return [name for name in layer.active_adapters if name in layer.lora_A] if is_on else []
 
 

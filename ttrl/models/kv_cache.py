@@ -4,8 +4,8 @@ The stock cache has one slot per layer and writes in place. Reused layers need a
 need states that several continuations, and autograd, can hold at once.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -68,15 +68,24 @@ class RecurrentState:
         return state
 
 
+class TreeStates(NamedTuple):
+    """A recurrent layer's state at the end of each prompt of a tree."""
+
+    states: RecurrentState
+    rows: Mapping[Segment | None, int]
+
+
 LayerCache = KVCache | RecurrentState
-TreeCache = KVCache | dict[Segment, RecurrentState]
+TreeCache = KVCache | TreeStates
+_Cache = TypeVar("_Cache", bound=LayerCache)
 
 
-def join(caches: Sequence[LayerCache]) -> LayerCache:
+def join(caches: Sequence[_Cache]) -> _Cache:
     """One batch from several of the same kind and length."""
     if len(caches) == 1:
         return caches[0]
-    return type(caches[0])(*(torch.cat(parts) for parts in zip(*(m.tensors for m in caches), strict=True)))
+    joined = (torch.cat(parts) for parts in zip(*(cache.tensors for cache in caches), strict=True))
+    return cast(_Cache, type(caches[0])(*joined))
 
 
 def keep_rows(cache: LayerCache, rows: Tensor) -> None:
@@ -94,11 +103,12 @@ class LeftPadded:
 
     def cache(self, tree: PrefixTree, kept: TreeCache) -> LayerCache:
         if not isinstance(kept, KVCache):
-            return join([RecurrentState(*kept[tree.segments_of[prompt][-1]].tensors) for prompt in self._prompts])
+            rows = [kept.rows[tree.segments_of[prompt][-1]] for prompt in self._prompts]
+            return RecurrentState(*(tensor[rows] for tensor in kept.states.tensors))
         if tree not in self._slots:
             pairs = zip(self._prompts, self._unused, strict=True)
-            rows = [torch.nn.functional.pad(tree.slots(prompt), (unused, 0)) for prompt, unused in pairs]
-            self._slots[tree] = torch.stack(rows).to(self._device)
+            slots = [[0] * unused + tree.slots(prompt) for prompt, unused in pairs]
+            self._slots[tree] = torch.tensor(slots, device=self._device)
         return KVCache(*(t.transpose(1, 2).flatten(0, 1)[self._slots[tree]].transpose(1, 2) for t in kept.tensors))
 
 

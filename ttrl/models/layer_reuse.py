@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ttrl.errors import UserError
 from ttrl.models.decoder import run_layers
-from ttrl.models.families import family_of
+from ttrl.models.families import layers_of
 from ttrl.models.paths import STANDARD, LayerPath, check_depth
 
 
@@ -43,19 +43,19 @@ def after_window(path: LayerPath, *arguments: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def reusing(base: Any, path: LayerPath) -> Iterator[None]:
-    family = family_of(base.config)
-    decoder = base.get_submodule(family.decoder)
-    check_depth([path], len(decoder.layers))
-    passes = _Passes(decoder.layers, path, base.config.image_token_id if family.sees_images else None)
+def reusing(base: Any, path: LayerPath, prompt_length: int = 0) -> Iterator[None]:
+    """In a call of `forward`, any tokens beyond `prompt_length` are a reply."""
+    layers = layers_of(base)
+    check_depth([path], len(layers))
+    passes = _Passes(layers, path, getattr(base.config, "image_token_id", None), prompt_length)
     # Before the next layer, not after the window's last: Qwen3-VL adds image features between the two.
-    following = decoder.layers[path.last] if path.last < len(decoder.layers) else decoder.norm
+    following = layers[path.last] if path.last < len(layers) else _final_norm(base.get_decoder())
     with contextlib.ExitStack() as hooks:
         if path != STANDARD:
             for part, hook in [
-                (base.model, passes.see_tokens),
-                (decoder.layers[0], passes.begin),
-                *((decoder.layers[index], passes.remember) for index in path.window),
+                (base.base_model, passes.see_tokens),
+                (layers[0], passes.begin),
+                *((layers[index], passes.remember) for index in path.window),
                 (following, passes.repeat),
             ]:
                 hooks.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
@@ -65,11 +65,15 @@ def reusing(base: Any, path: LayerPath) -> Iterator[None]:
         yield
 
 
+def _final_norm(decoder: Any) -> Any:
+    return getattr(decoder, "norm", None) or [part for part in decoder.children() if "Norm" in type(part).__name__][-1]
+
+
 class _Passes:
-    def __init__(self, layers: Any, path: LayerPath, image_token: int | None) -> None:
+    def __init__(self, layers: Any, path: LayerPath, image_token: int | None, prompt_length: int) -> None:
         self._layers, self._path, self._image_token = layers, path, image_token
-        self._options: dict[Any, dict[str, Any]] = {}
-        self._generating, self._prompt_length = False, 0
+        self._options: dict[Any, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        self._generating, self._prompt_length = bool(prompt_length), prompt_length
 
     def around(self, generate: Any) -> Any:
         @functools.wraps(generate)
@@ -100,8 +104,8 @@ class _Passes:
             reorders = [kept.reorder_cache for kept in (cache, *cache.spares)]
             cache.reorder_cache = lambda beams: [reorder(beams) for reorder in reorders]
 
-    def remember(self, layer: Any, _: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._options[layer] = options
+    def remember(self, layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._options[layer] = arguments[1:], options
 
     def repeat(self, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         path, first_pass = self._path, arguments[0]
@@ -119,11 +123,11 @@ class _Passes:
 
     def _call(self, number: int, index: int, hidden: Tensor) -> Tensor:
         layer = self._layers[index]
-        options = dict(self._options[layer])
+        arguments, options = self._options[layer][0], dict(self._options[layer][1])
         if options.get("cache") is not None and self._path.repeats_while_decoding:
             options["cache"] = options["cache"].spares[number]
-        else:
+        elif "cache" in options:
             options["cache"] = None
             if (mask := options.get("attention_mask")) is not None:  # a static cache makes it wider than the prompt
                 options["attention_mask"] = mask[..., : hidden.shape[1]]
-        return layer.forward(hidden, **options)
+        return layer.forward(hidden, *arguments, **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,24 +13,26 @@ import transformers
 
 from ttrl.errors import NotFinite, UserError
 from ttrl.models.decode import DecodeBatch
-from ttrl.models.decoder import Decoder
+from ttrl.models.decoder import Decoder, Unfit
 from ttrl.models.encoder import DiskCache, ImageEncoder
-from ttrl.models.families import family_of, unknown_layout
-from ttrl.models.kernels import CPU_HAS_BF16, attention_for, pack_for_inference, steady_attention
+from ttrl.models.families import family_of
+from ttrl.models.kernels import CPU_HAS_BF16, attention_for, packed_for_inference, steady_attention
 from ttrl.models.kv_cache import KVCache
+from ttrl.models.own_forward import OwnForward
 from ttrl.models.paths import STANDARD
 from ttrl.models.prefill import Prefill
 from ttrl.models.prompts import Chat, Prompter, plain_picture
 
 _NEXT_TOKEN = 70
 _LEAST_TOLERANCE = 0.02
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class LoadedModel:
     module: Any  # the transformers model, or its PEFT wrapper once it has an adapter
     prompter: Prompter
-    decoder: Decoder
+    decoder: Decoder | OwnForward
     end_ids: list[int]
 
     @contextlib.contextmanager
@@ -67,7 +70,9 @@ def load_contrastive(name: str, device: torch.device, dtype: str) -> tuple[Any, 
     options = {"dtype": getattr(torch, resolve_dtype(dtype, device)), "device_map": {"": device}}
     with loading(name):
         module = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, **options)
-        pack_for_inference(module)  # not frozen: torch would then copy a weight of SigLIP's head for each token
+        # Not frozen: torch would then copy a weight of SigLIP's head for each token.
+        for part, forward in packed_for_inference(list(module.modules())).items():
+            part.forward = forward
         return module, transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
 
 
@@ -109,7 +114,7 @@ def load_model(
 ) -> LoadedModel:
     precision = getattr(torch, resolve_dtype(dtype, device))
     options: dict[str, Any] = {"dtype": precision, "device_map": {"": device}}
-    if quantize:
+    if quantize and not getattr(prompter.config, "quantization_config", None):
         options["quantization_config"] = _four_bit(precision)
     with loading(name):
         module = auto_class(prompter).from_pretrained(name, trust_remote_code=False, **options)
@@ -128,42 +133,61 @@ def wrap_model(module: Any, prompter: Prompter, store: DiskCache | None = None) 
             # bitsandbytes would repack 4-bit weights at their first eval-mode call, into a form with no backward.
             part.support_avx512bf16_for_cpu = False
     base = base_of(module)
-    base.set_attn_implementation(attention_for(base.config, base.device, base.dtype))
-    decoder = Decoder(base, prompter.family, ImageEncoder(base, prompter, store))
+    if base._supports_sdpa:
+        base.set_attn_implementation(attention_for(base.config, base.device, base.dtype))
     with torch.no_grad(), steady_attention():
-        _check_against_stock(decoder, prompter)
+        decoder = _fastest_decoder(base, prompter, ImageEncoder(base, prompter, store))
     ends = base.generation_config.eos_token_id
     end_ids = {*(ends if isinstance(ends, list) else [ends]), prompter.tokenizer.eos_token_id} - {None}
     return LoadedModel(module, prompter, decoder, sorted(end_ids))
 
 
-def _check_against_stock(decoder: Decoder, prompter: Prompter) -> None:
-    """Refuses a model whose own forward differs from the engine's, on a prompt with an image and a decode step."""
-    model, side = decoder.model, min(112, math.isqrt(prompter.max_pixels))
-    chat = Chat(("What is this?",), (plain_picture("olive", side, side // 2 + 1),) * prompter.family.sees_images)
-    inputs = prompter.stock_inputs(chat, _NEXT_TOKEN).to(decoder.device, dtype=decoder.dtype)
-    expected = model(**inputs, use_cache=False).logits[0, -2:].float()
+def _fastest_decoder(model: Any, prompter: Prompter, encoder: ImageEncoder) -> Decoder | OwnForward:
+    """The fast engine's, if it gives the model's own logits on a prompt with an image and on a decode step."""
+    plain, side = OwnForward(model, prompter, encoder), min(112, math.isqrt(prompter.max_pixels))
+    # Two, if the data has such prompts: LLaVA-OneVision, for one, tiles a picture only when it stands alone.
+    count = min(2, prompter.most_images) * prompter.family.sees_images
+    chat = Chat(("What is this?",), (plain_picture("olive", side, side // 2 + 1),) * count)
+    expected = model(**plain.inputs(chat, _NEXT_TOKEN), use_cache=False).logits[0, -2:].float()
     if not expected.isfinite().all():
         raise NotFinite("The model gives logits that are not finite. Its weights may be damaged; or try --dtype.")
+    was_known, prompter.expands = prompter.expands or not chat.images, True
     try:
-        prompts = [prompter.prompt(chat)]
+        decoder, prompts = Decoder(model, prompter.family, encoder), [prompter.prompt(chat)]
+        if prompts[0].ids != tuple(plain.inputs(chat)["input_ids"][0].tolist()):
+            raise Unfit("a picture's tokens depend on the rest of the prompt")
         state = Prefill(decoder, use_cache=True).run({STANDARD: prompts})[STANDARD]
         if any(isinstance(cache, KVCache) and not cache.length for _, cache in state.caches):
-            raise AttributeError("a layer keeps no keys of its own")
+            raise Unfit("a layer keeps no keys of its own")
         first = (batch := DecodeBatch(decoder, [(state, prompts)], STANDARD, 1)).logits
         batch.feed(torch.tensor([_NEXT_TOKEN], device=decoder.device))
-    except (AttributeError, TypeError, IndexError) as failure:
-        raise unknown_layout(model.config, str(failure)) from failure
-    # A masked and an unmasked call may take different kernels, whose rounding adds up over the layers.
-    rounding = max(_LEAST_TOLERANCE, 3 * torch.finfo(decoder.dtype).eps * math.sqrt(len(decoder.layers)))
-    if not ((torch.cat([first, batch.logits]) - expected).norm(dim=1) / expected.norm(dim=1)).max() < rounding:
-        raise unknown_layout(model.config, "calling its layers in order does not give its logits")
+        # A masked and an unmasked call may take different kernels, whose rounding adds up over the layers.
+        rounding = max(_LEAST_TOLERANCE, 3 * torch.finfo(decoder.dtype).eps * math.sqrt(len(decoder.layers)))
+        if not ((torch.cat([first, batch.logits]) - expected).norm(dim=1) / expected.norm(dim=1)).max() < rounding:
+            raise Unfit("calling its layers in order does not give its logits")
+    except (Unfit, AttributeError, TypeError, LookupError, ValueError, RuntimeError) as reason:
+        if isinstance(reason, torch.OutOfMemoryError):
+            raise
+        logger.warning("The model runs through its own forward, which is slower: %s.", str(reason)[:200].rstrip("."))
+        prompter.expands = False
+        prompter.prompts.clear()
+        return plain
+    if not was_known:
+        logger.info("ttrl does not know %s, but its fast engine gives the model's own logits.", prompter.family.name)
+    return decoder
 
 
 def _four_bit(precision: torch.dtype) -> Any:
     if not importlib.util.find_spec("bitsandbytes"):
         raise UserError("--quantize 4bit needs bitsandbytes: install ttrl with its `qlora` extra.")
-    vision = ["model.visual", "model.vision_model", "model.vision_tower", "model.connector"]
+    vision = [
+        "model.embed_vision",
+        "model.audio_tower",
+        "model.visual",
+        "model.vision_model",
+        "model.vision_tower",
+        "model.connector",
+    ]
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

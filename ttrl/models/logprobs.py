@@ -1,22 +1,27 @@
 """The log-probabilities of given replies, with each shared token computed once. For ranking and training alike."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ttrl.models.decoder import Decoder, TreeInputs, run_layers
 from ttrl.models.kv_cache import LeftPadded, TreeCache
+from ttrl.models.own_forward import OwnForward
 from ttrl.models.paths import STANDARD, LayerPath
 from ttrl.models.prefill import Prefill
 from ttrl.models.prompts import Prompt
+from ttrl.models.reply_tree import Replies, reply_tree
 
 Completion = tuple[Prompt, tuple[int, ...]]
+Wanted = Mapping[LayerPath, Sequence[tuple[Prompt, Replies]]]
 _LOGIT_ROWS = 256  # that are kept for a backward pass
 _CPU_LOGITS = 1 << 18  # at a time, so that they stay in the CPU's cache
 _TREE_TOKENS = 4096  # a tree's mask grows with the square of its length
@@ -25,31 +30,39 @@ _SHORTEST_IN_A_BATCH = 0.75  # of its longest. The rest is padding
 
 
 def reply_logprobs(
-    decoder: Decoder, wanted: Mapping[LayerPath, Sequence[Completion]], checkpointing: bool | None = False
+    decoder: Decoder | OwnForward, wanted: Wanted, checkpointing: bool | None = False
 ) -> dict[LayerPath, Tensor]:
-    """One number for each completion."""
+    """One number for each reply of each prompt."""
     sums = {}
-    for path, (hidden, rows) in _in_trees(decoder, wanted, checkpointing).items():
-        tokens = _read_off(decoder, hidden, rows, wanted[path])[:, 0].split([len(ids) for _, ids in wanted[path]])
-        sums[path] = torch.nn.utils.rnn.pad_sequence(list(tokens), batch_first=True).sum(1)
+    for path, (hidden, rows) in _predictors(decoder, wanted, decoder.room(checkpointing)).items():
+        trees = [reply_tree(replies) for _, replies in wanted[path]]
+        tokens = _read_off(decoder, hidden, rows, numpy.concatenate([tree.targets for tree in trees]))[:, 0]
+        lengths = numpy.concatenate([tree.lengths for tree in trees])[:, None]
+        steps = numpy.arange(1, lengths.max() + 1)
+        places = torch.from_numpy((lengths.cumsum(0) - lengths + steps) * (steps <= lengths))  # 0 is the padding
+        sums[path] = torch.nn.functional.pad(tokens, (1, 0))[places.to(decoder.device)].sum(1)
     return sums
 
 
 def token_logprobs(
-    decoder: Decoder, completions: Sequence[Completion], temperature: float, checkpointing: bool | None = False
+    decoder: Decoder | OwnForward,
+    completions: Sequence[Completion],
+    temperature: float,
+    checkpointing: bool | None = False,
 ) -> list[Tensor]:
     """For each completion, [tokens, 2]: log-probability and entropy at `temperature`, on the standard path."""
     distinct = sorted({item for item in completions if item[1]}, key=lambda item: (item[0].group, item[0].key, item[1]))
     batches = list(_batches(distinct))
-    if checkpointing is None:
-        checkpointing = decoder.needs_checkpointing(sum(tokens for _, tokens in batches))
+    room_for_a_token = decoder.room(checkpointing) / max(1, sum(tokens for _, tokens in batches))
     scores: dict[Completion, Tensor] = {}
-    for batch, _ in batches:
-        if sum(len(ids) - 1 for _, ids in batch) >= _LONG_TOKENS:
-            hidden, rows = _beside_the_tree(decoder, batch, checkpointing)
+    for batch, tokens in batches:
+        if isinstance(decoder, Decoder) and sum(len(ids) - 1 for _, ids in batch) >= _LONG_TOKENS:
+            hidden, rows = _beside_the_tree(decoder, batch, tokens * room_for_a_token)
         else:
-            hidden, rows = _in_trees(decoder, {STANDARD: batch}, checkpointing)[STANDARD]
-        values = _read_off(decoder, hidden, rows, batch, temperature, with_entropy=True)
+            by_prompt = [(prompt, tuple(ids for _, ids in some)) for prompt, some in groupby(batch, itemgetter(0))]
+            hidden, rows = _predictors(decoder, {STANDARD: by_prompt}, tokens * room_for_a_token)[STANDARD]
+        targets = numpy.concatenate([ids for _, ids in batch])
+        values = _read_off(decoder, hidden, rows, targets, temperature, with_entropy=True)
         scores.update(zip(batch, values.split([len(ids) for _, ids in batch]), strict=True))
     return [scores[item] if item[1] else torch.zeros(0, 2, device=decoder.device) for item in completions]
 
@@ -68,22 +81,23 @@ def _batches(completions: Sequence[Completion]) -> Iterator[tuple[list[Completio
         yield batch, tokens
 
 
-def _in_trees(
-    decoder: Decoder, wanted: Mapping[LayerPath, Sequence[Completion]], checkpointing: bool | None
-) -> dict[LayerPath, tuple[Tensor, Tensor]]:
+def _predictors(decoder: Decoder | OwnForward, wanted: Wanted, room: float) -> dict[LayerPath, tuple[Tensor, Tensor]]:
     """By path: the last layer's outputs that predict a token, and which of them predicts each."""
-    extended = functools.cache(Prompt.extended)
-    branches = {path: [extended(prompt, ids[:-1]) for prompt, ids in some] for path, some in wanted.items()}
+    if isinstance(decoder, OwnForward):
+        return {path: decoder.predictors(some, path, room) for path, some in wanted.items()}
+    branches = {path: [replace(p, replies=reply_tree(replies)) for p, replies in some] for path, some in wanted.items()}
     found = {}
-    for path, state in Prefill(decoder, checkpointing=checkpointing).run(branches).items():
-        ends = {branch: state.tree.slots(branch)[-branch.replied - 1 :] for branch in dict.fromkeys(branches[path])}
-        slots, rows = torch.cat([ends[branch] for branch in branches[path]]).unique(return_inverse=True)
+    for path, state in Prefill(decoder, room=room).run(branches).items():
+        ends = [
+            numpy.take(state.tree.slots(b)[len(b.ids) - 1 :], b.replies.predictors) for b in branches[path] if b.replies
+        ]
+        slots, rows = torch.from_numpy(numpy.concatenate(ends)).unique(return_inverse=True)
         found[path] = state.hidden.flatten(0, 1)[slots.to(decoder.device)], rows
     return found
 
 
-def _beside_the_tree(decoder: Decoder, completions: Sequence[Completion], checkpointing: bool) -> tuple[Tensor, Tensor]:
-    """As `_in_trees`, for long replies: in one tree, attention would cost the square of them all together."""
+def _beside_the_tree(decoder: Decoder, completions: Sequence[Completion], room: float) -> tuple[Tensor, Tensor]:
+    """As `_predictors`, for long replies: in one tree, attention would cost the square of them all together."""
     inputs = decoder.tree_inputs(prompt for prompt, _ in completions)
     groups = list(_of_like_length(completions))
     batches = [_Replies(decoder, inputs, group) for group in groups]
@@ -93,7 +107,7 @@ def _beside_the_tree(decoder: Decoder, completions: Sequence[Completion], checkp
         return hidden, *(batch.layer(index, part, cache) for batch, part in zip(batches, states[1:], strict=True))
 
     embedded = decoder.embed(inputs), *(decoder.embed_tokens(batch.ids) for batch in batches)
-    prompts, *replies = run_layers(layer, range(len(decoder.layers)), embedded, checkpointing)
+    prompts, *replies = run_layers(layer, range(len(decoder.layers)), embedded, room)
     ends = prompts.flatten(0, 1)[inputs.tree.last_slots([prompt for prompt, _ in completions]).to(decoder.device)]
     rows = dict(zip(chain(*groups), chain(*replies), strict=True))
     parts = [(end[None], rows[item][: len(item[1]) - 1]) for end, item in zip(ends, completions, strict=True)]
@@ -127,16 +141,15 @@ class _Replies:
 
 
 def _read_off(
-    decoder: Decoder,
+    decoder: Decoder | OwnForward,
     hidden: Tensor,
     rows: Tensor,
-    completions: Sequence[Completion],
+    targets: numpy.ndarray,
     temperature: float = 1.0,
     with_entropy: bool = False,
 ) -> Tensor:
-    """[tokens, 2] for the tokens of `completions`, each predicted by its one of the `rows` of `hidden`."""
-    targets = torch.tensor([token for _, ids in completions for token in ids])
-    pairs, places = (rows << 32 | targets).unique(return_inverse=True)
+    """[tokens, 2] for the `targets`, each predicted by its one of the `rows` of `hidden`."""
+    pairs, places = (rows << 32 | torch.from_numpy(targets)).unique(return_inverse=True)
     sizes = torch.bincount((pairs >> 32) // _LOGIT_ROWS).tolist()
 
     def chunk(hidden: Tensor, pairs: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 Paths share every layer up to the end of their window, and more repeats continue from fewer.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -43,9 +45,8 @@ class Prefilled:
 
 
 class Prefill:
-    def __init__(self, decoder: Decoder, use_cache: bool = False, checkpointing: bool | None = False) -> None:
-        """With `checkpointing` None, activations are recomputed only if keeping them would take much memory."""
-        self._decoder, self._use_cache, self._checkpointing = decoder, use_cache, checkpointing
+    def __init__(self, decoder: Decoder, use_cache: bool = False, room: float = math.inf) -> None:
+        self._decoder, self._use_cache, self._room = decoder, use_cache, room
         self._trees: dict[frozenset[Prompt], TreeInputs] = {}
 
     def run(self, wanted: Mapping[LayerPath, Sequence[Prompt]]) -> dict[LayerPath, Prefilled]:
@@ -57,8 +58,6 @@ class Prefill:
         order = sorted(forks, key=lambda fork: fork.last)
 
         inputs = self._inputs(_union(wanted.values()))
-        if self._checkpointing is None:
-            self._checkpointing = self._decoder.needs_checkpointing(inputs.tree.ids.numel())
         trunk, states = Prefilled(inputs, self._decoder.embed(inputs)), {}
         for number, fork in enumerate(order):
             still_needed = _union(prompts for later in order[number:] for prompts in forks[later].values())
@@ -81,7 +80,7 @@ class Prefill:
                 caches.append((inputs.tree, cache))
             return hidden
 
-        return run_layers(call, layers, hidden, bool(self._checkpointing))
+        return run_layers(call, layers, hidden, self._room)
 
     def _advance(self, state: Prefilled, depth: int) -> Prefilled:
         caches = list(state.caches)
@@ -134,13 +133,13 @@ class Prefill:
 
 def _laid_out(tree: PrefixTree, sources: Sequence[tuple[PrefixTree, Prefilled]]) -> Tensor:
     """Hidden states for `tree`. Each source has a view of it, and the state that holds that view's prompts."""
-    slots, offset = torch.zeros(tree.ids.numel(), dtype=torch.long), 0
+    slots, offset = numpy.zeros(tree.ids.numel(), "int64"), 0
     for view, state in sources:
         for prompt in view.segments_of:
-            slots[view.slots(prompt)] = offset + state.tree.slots(prompt)
+            slots[view.slots(prompt)] = numpy.add(state.tree.slots(prompt), offset)
         offset += state.tree.ids.numel()
     hidden = torch.cat([state.hidden.flatten(0, 1) for _, state in sources])
-    return hidden[slots.view_as(tree.ids).to(hidden.device)]
+    return hidden[torch.from_numpy(slots).view_as(tree.ids).to(hidden.device)]
 
 
 def _union(groups: Iterable[Sequence[Prompt]]) -> list[Prompt]:

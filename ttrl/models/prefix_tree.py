@@ -10,10 +10,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy
 import torch
 from torch import Tensor
 
 from ttrl.models.prompts import Prompt
+from ttrl.models.reply_tree import ReplyTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Segment:
     length: int
     parent: "Segment | None"
     level: int
+    replies: ReplyTree | None = None  # if it is those, with all their forks
 
 
 @dataclass
@@ -60,10 +63,12 @@ class PrefixTree:
         self.leaders = [lane.prompts[0] for lane in lanes]
         spare = [range(len(lane.ids), self.width) for lane in lanes]
         padded = list(zip(lanes, spare, strict=True))
-        self.ids = torch.tensor([lane.ids + [0] * len(pads) for lane, pads in padded])
-        self.depths = torch.tensor([lane.depths + [0] * len(pads) for lane, pads in padded])
+        self.ids = torch.from_numpy(numpy.array([lane.ids + [0] * len(pads) for lane, pads in padded]))
+        self.depths = torch.from_numpy(numpy.array([lane.depths + [0] * len(pads) for lane, pads in padded]))
         # Padding sees itself: a row of attention with nothing to see would be NaN.
-        self.subtree_ends = torch.tensor([lane.subtree_ends + [at + 1 for at in pads] for lane, pads in padded])
+        self.subtree_ends = torch.from_numpy(
+            numpy.array([lane.subtree_ends + [at + 1 for at in pads] for lane, pads in padded])
+        )
         self.is_image = torch.zeros_like(self.ids, dtype=torch.bool)
         for number, leader in enumerate(self.leaders):
             end = image_end(leader, image_token)
@@ -74,6 +79,12 @@ class PrefixTree:
         for prompt in prompts:
             if len(prompt.ids) > depth:
                 forks[prompt.ids[depth]].append(prompt)
+            elif (replies := prompt.replies) and replies.ids:
+                self.segments.append(Segment(number, start := len(lane.ids), len(replies.ids), parent, 0, replies))
+                self.segments_of[prompt].append(self.segments[-1])
+                lane.ids += replies.ids
+                lane.depths += [depth + own for own in replies.depths]
+                lane.subtree_ends += [start + end for end in replies.subtree_ends]
         for members in forks.values():
             shared = os.path.commonprefix([prompt.ids[depth:] for prompt in members])
             segment = Segment(number, len(lane.ids), len(shared), parent, parent.level + 1 if parent else 0)
@@ -94,18 +105,16 @@ class PrefixTree:
 
     def is_reply(self) -> Tensor:
         mask = torch.zeros(self.ids.numel(), dtype=torch.bool)
-        for prompt in self.segments_of:
-            if prompt.replied:
-                mask[self.slots(prompt)[-prompt.replied :]] = True
+        mask[[slot for segment in self.segments if segment.replies for slot in self.span(segment)]] = True
         return mask.view_as(self.ids)
 
-    def segment_slots(self, segment: Segment) -> Tensor:
+    def span(self, segment: Segment) -> range:
         start = segment.lane * self.width + segment.start
-        return torch.arange(start, start + segment.length)
+        return range(start, start + segment.length)
 
-    def slots(self, prompt: Prompt) -> Tensor:
-        """Where each token of `prompt` lies in the flattened batch."""
-        return torch.cat([self.segment_slots(segment) for segment in self.segments_of[prompt]])
+    def slots(self, prompt: Prompt) -> list[int]:
+        """Where each token of `prompt`, and then of its replies, lies in the flattened batch."""
+        return [slot for segment in self.segments_of[prompt] for slot in self.span(segment)]
 
     def last_slots(self, prompts: Iterable[Prompt]) -> Tensor:
-        return torch.stack([self.slots(prompt)[-1] for prompt in prompts])
+        return torch.tensor([self.span(self.segments_of[prompt][-1])[-1] for prompt in prompts])

@@ -14,9 +14,10 @@ from PIL import Image
 
 from ttrl.data.images import Picture
 from ttrl.errors import UserError
-from ttrl.models.families import family_of
+from ttrl.models.families import FAMILIES, family_of
+from ttrl.models.reply_tree import ReplyTree
 
-_PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _PLACEHOLDER = re.compile(r"image|img|video|vision|row_\d+_col_", re.IGNORECASE)
 _ZERO_WIDTH_SPACE = "\u200b"
 _END_OF_THINKING = "\n</think>\n\n"
@@ -44,16 +45,14 @@ class Prompt:
 
     ids: tuple[int, ...] = field(compare=False)
     images: tuple[Picture, ...] = field(default=(), compare=False)
-    group: str = ""  # prompts of one group may share the work for their common prefix
-    replied: int = field(default=0, compare=False)  # how many of the last ids belong to the reply
+    group: str = ""  # prompts of one group share the work for their common prefix: a photo's, or a question's
+    replies: ReplyTree | None = None  # that follow it
+    chat: Chat = field(default=Chat(()), compare=False)  # for a model's own forward
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
         content = repr((self.ids, [image.digest for image in self.images]))
         object.__setattr__(self, "key", hashlib.sha256(content.encode()).hexdigest()[:32])
-
-    def extended(self, ids: tuple[int, ...]) -> "Prompt":
-        return Prompt((*self.ids, *ids), self.images, self.group, self.replied + len(ids))
 
 
 class Prompter:
@@ -76,6 +75,8 @@ class Prompter:
         if not processor.chat_template:
             raise UserError("The model has no chat template. Use its instruction-tuned version.")
         self.thinking = thinking
+        self.most_images = 1  # in a prompt that was checked
+        self.expands = self.family in FAMILIES.values()  # a picture's tokens are the same in every prompt
         self.max_pixels = max_pixels or self.family.default_max_pixels
         self.image_settings = self.family.image_settings(getattr(processor, "image_processor", None), self.max_pixels)
         self.layer_count: int = config.get_text_config().num_hidden_layers
@@ -88,11 +89,11 @@ class Prompter:
         self._special, self._control = _any_of(special), _any_of(special | in_template)
         named = {getattr(config, name) for name in ("image_token_id", "video_token_id") if getattr(config, name, None)}
         by_text = {index for index, token in added.items() if token.special and _PLACEHOLDER.search(token.content)}
-        self.placeholder_ids: list[int] = sorted(named | by_text)
+        self.placeholder_ids: list[int] = sorted(n for n in named | by_text if n < config.get_text_config().vocab_size)
 
-        self._processed: LRUCache[str, tuple[str, dict[str, Any]]] = LRUCache(16)
         self.expansions: LRUCache[str, str] = LRUCache(1024)  # by digest, the text that stands for a picture
-        self._prompts: LRUCache[tuple[Chat, str], Prompt] = LRUCache(256)
+        self._inputs: LRUCache[Chat, Any] = LRUCache(2)
+        self.prompts: LRUCache[tuple[Chat, str], Prompt] = LRUCache(256)
         opening = self._render(Chat(("?",)))
         self.opens_think_block = opening.rstrip().endswith("<think>")
         self._gap = "" if opening[-1].isspace() else " "  # SmolVLM's template ends in "Assistant:"
@@ -137,34 +138,40 @@ class Prompter:
         """The prompt as the model reads it, with one placeholder for each image."""
         return self._render(chat) + (self._gap + self.prefill(chat) if chat.prefill else "")
 
-    @cachedmethod(lambda self: self._prompts)
+    @cachedmethod(lambda self: self.prompts)
     def prompt(self, chat: Chat, group: str = "") -> Prompt:
-        text = self.text(chat)
+        text, group = self.text(chat), "".join(image.digest for image in chat.images) or group
+        if chat.images and not self.expands:
+            return Prompt(tuple(self.stock_inputs(chat)["input_ids"][0].tolist()), chat.images, group, chat=chat)
         if chat.images:
             first, *rest = text.split(self.processor.image_token)
             text = first + "".join(self._expansion(image) + part for image, part in zip(chat.images, rest, strict=True))
         has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         ids = self.tokenizer.encode(text, add_special_tokens=self.family.sees_images and not has_start)
-        return Prompt(tuple(ids), chat.images, group)
+        return Prompt(tuple(ids), chat.images, group, chat=chat)
 
     def stock_inputs(self, chat: Chat, *more_ids: int) -> Any:
         """For the model's own `forward` and `generate`."""
         import torch
-        import transformers
 
-        if chat.images:
-            text, images = self.text(chat), [[image.load(self.max_pixels) for image in chat.images]]
-            options = {"add_special_tokens": not text.startswith(self.tokenizer.bos_token or "\0")}
-            inputs = self.processor(images, [text], return_tensors="pt", **options, **self.image_settings)
-        else:
-            ids = torch.tensor([self.prompt(chat).ids])
-            inputs = transformers.BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        inputs = copy.copy(self._stock_inputs(chat))
         more = torch.tensor([more_ids], dtype=torch.long)
         fills = {"input_ids": more, "attention_mask": more * 0 + 1, "token_type_ids": more * 0}
         for name in inputs:
             if (fill := fills.get(name.removeprefix("mm_"))) is not None:
                 inputs[name] = torch.cat([inputs[name], fill], dim=1)
         return inputs
+
+    @cachedmethod(lambda self: self._inputs)
+    def _stock_inputs(self, chat: Chat) -> Any:
+        import transformers
+
+        if not chat.images:
+            ids = self.prompt(chat).ids
+            return transformers.BatchFeature({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, "pt")
+        text, images = self.text(chat), [[image.load(self.max_pixels) for image in chat.images]]
+        options = {"add_special_tokens": not text.startswith(self.tokenizer.bos_token or "\0")}
+        return self.processor(images=images, text=[text], return_tensors="pt", **options, **self.image_settings)
 
     def continuation(self, chat: Chat, words: str) -> tuple[int, ...]:
         """The tokens with which the reply to `chat` would say `words`."""
@@ -179,14 +186,10 @@ class Prompter:
 
     @cachedmethod(lambda self: self.expansions, key=lambda _, picture: picture.digest)
     def _expansion(self, picture: Picture) -> str:
-        return self.processed(picture)[0]
+        return self.process(picture.load(self.max_pixels))[0]
 
-    @cachedmethod(lambda self: self._processed, key=lambda _, picture: picture.digest)
-    def processed(self, picture: Picture) -> tuple[str, dict[str, Any]]:
+    def process(self, image: Image.Image) -> tuple[str, dict[str, Any]]:
         """The text that stands for the picture, and the vision tower's inputs."""
-        return self._process(picture.load(self.max_pixels))
-
-    def _process(self, image: Image.Image) -> tuple[str, dict[str, Any]]:
         inputs = self.processor(
             images=[[image]],
             text=[self.processor.image_token],
@@ -195,17 +198,20 @@ class Prompter:
             **self.image_settings,
         )
         expansion = self.tokenizer.decode(inputs["input_ids"][0], clean_up_tokenization_spaces=False)
-        return expansion, {name: inputs[name] for name in _PIXEL_INPUTS if name in inputs}
+        return expansion, {
+            name: value for name, value in inputs.items() if not name.endswith(_TEXT_INPUTS) or "pixel" in name
+        }
 
     def check(self, chats: Iterable[tuple[str, Chat]]) -> None:
         """Refuse, by question id, a prompt that this model cannot take. Nothing is ever cut to fit."""
         image_bound = 0
         for name, chat in chats:
+            self.most_images = max(self.most_images, len(chat.images))
             if chat.images and not self.family.sees_images:
                 raise UserError(f"Question {name} has an image, and the model reads only text.")
             if chat.images and not image_bound:
                 side = int(self.max_pixels**0.5)
-                image_bound = 2 * len(self.tokenizer.encode(self._process(Image.new("RGB", (side, side), "red"))[0]))
+                image_bound = 2 * len(self.prompt(Chat(("",), (plain_picture("red", side, side),))).ids)
             # A token covers at least a byte, so nearly every prompt passes without being tokenised.
             bound = sum(len(turn.encode()) for turn in chat.turns) + image_bound * len(chat.images) + 256
             if bound > self.max_prompt_tokens and (length := len(self.prompt(chat).ids)) > self.max_prompt_tokens:

@@ -36,6 +36,8 @@ def read_answers(path: Path, records: Records) -> dict[str, Row]:
         cells = {name: sheet.from_cell(as_text(value)) for name, value in row.cells.items()}
         try:
             question = finder.question(cells)
+            own = sheet.own_columns(records, question.id)  # such a column is no one's word until it is edited
+            cells = {name: "" if own.get(name) == cell else cell for name, cell in cells.items()}
             is_sheet = bool(cells.keys() & {"confidence", "runner_up"}) or path.stem.lower().startswith("predictions")
             entry = _entry(question, cells, records, is_sheet, is_whole)
             if entry and not same(said.setdefault(question.id, entry)["answer"], entry["answer"]):

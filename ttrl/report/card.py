@@ -20,7 +20,7 @@ from ttrl.runs.files import ADAPTER, write_atomically, write_unless_edited
 from ttrl.runs.records import Records
 
 CARD = "README.md"
-_KEPT = ("model", "dtype", "thinking", "reasoning", "ask", "consult", "instruction", "system", "loss")
+_KEPT = ("model", "dtype", "thinking", "reasoning", "ask", "consult", "instruction", "system", "wording", "loss")
 _STAND_IN = Question("", "Your question?", choices=("first option", "second option"), kind="choice")
 
 

@@ -14,6 +14,7 @@ Average = Callable[[list[float]], float]
 @dataclass(frozen=True)
 class Chart:
     title: str
+    note: str
     x_label: str
     lines: Mapping[str, str]  # name: SVG points
     x_ticks: Sequence[tuple[float, str]]
@@ -21,7 +22,7 @@ class Chart:
 
 
 def _chart(
-    title: str, x_label: str, series: Mapping[str, Sequence[tuple[int, float]]], top: float | None = None
+    title: str, note: str, x_label: str, series: Mapping[str, Sequence[tuple[int, float]]], top: float | None = None
 ) -> Chart:
     xs = sorted({x for points in series.values() for x, _ in points})
 
@@ -33,6 +34,7 @@ def _chart(
 
     return Chart(
         title,
+        note,
         x_label,
         {name: " ".join(f"{across(x)},{up(y)}" for x, y in points) for name, points in series.items()},
         [(across(x), str(x)) for x in range(xs[0], xs[-1] + 1, max(1, (xs[-1] - xs[0] + 4) // 6))],
@@ -52,24 +54,21 @@ def charts(summary: Mapping[str, Any]) -> list[Chart]:
     if len(coverage := summary.get("coverage", [])) > 1 and summary["command"] == "eval":
         names = {
             "unbiased": "pass@k",
-            "in_order": "pass@k in pool order",
-            "majority": "majority vote",
+            "in_order": "of the first k",
+            "majority": "majority",
             "guessing": "blind guessing",
         }
         series = {label: [(point["k"], point[name]) for point in coverage] for name, label in names.items()}
-        made.append(_chart("Coverage, beside the vote and guessing", "k", series))
+        note = "How often one of k replies is right, beside their majority and as many blind guesses."
+        made.append(_chart("Coverage", note, "k", series))
     if len(curve := summary.get("training", {}).get("curve", [])) > 1:
-        series = {name: _smoothed(curve, name) for name in ("agreement", "unreadable")}
-        made.append(_chart(f"Training pools (mean of {_SMOOTHING} steps)", "step", series))
+        names = {"agreement": "agrees with the vote", "unreadable": "unreadable"}
+        series = {label: _smoothed(curve, name) for name, label in names.items() if any(e[name] for e in curve)}
+        note = f"On each step's questions, as a mean of {_SMOOTHING} steps. It shows learning, not truth."
+        made += [_chart("During training", note, "step", series)] if series else []
         # TRL's estimate spikes on a token that a layer path chose and the policy would not.
         if len(divergence := _smoothed(curve, "kl", median)) > 1:
+            note = f"The KL divergence, as a median of {_SMOOTHING} updates. At 0, the model is as it began."
             top = max(value for _, value in divergence) or 1.0
-            made.append(
-                _chart(
-                    f"Distance from the starting model (median of {_SMOOTHING} updates)",
-                    "step",
-                    {"KL": divergence},
-                    top,
-                )
-            )
+            made.append(_chart("How far the model has moved", note, "step", {"KL": divergence}, top))
     return made

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ttrl.config import RunConfig
 from ttrl.errors import UserError
 from ttrl.report import metrics
 from ttrl.report.answers import same
@@ -19,9 +20,10 @@ from ttrl.statistics import over_seeds, paired
 
 _CONDITIONS = {
     "caps on a reply": ("max_new_tokens",),
-    "prompts": ("ask", "reasoning", "thinking", "instruction", "system"),
+    "prompts": ("ask", "reasoning", "thinking", "instruction", "system", "wording"),
     "metrics": ("metric",),
     "learning rates": ("learning_rate",),
+    "sizes of a step": ("questions_per_step",),
     "image budgets": ("max_pixels",),
 }
 _MOST_PAIRED = 12  # runs; their pairs grow with the square
@@ -40,7 +42,7 @@ def _caveats(runs: Sequence[Records]) -> list[str]:
     sentences = []
     for what, names in _CONDITIONS.items():
         for name in names:
-            concerned = [run for run in runs if run.command == "train" or name != "learning_rate"]
+            concerned = [run for run in runs if name in run.settings or name in vars(RunConfig())]
             values = dict.fromkeys("the default" if (v := r.settings.get(name)) is None else str(v) for r in concerned)
             if len(values) > 1:
                 sentences.append(f"These runs had different {what}: --{name} was {' and '.join(values)}.")
@@ -72,8 +74,8 @@ def compare(
 
 def _side_by_side(runs: Sequence[Records]) -> dict[str, Any]:
     answers = [answers_of(run) for run in runs]
-    scored = [set(map(contents(run).get, given)) for run, given in zip(runs, answers, strict=True)]
-    shared = [name for name, content in contents(runs[0]).items() if all(content in some for some in scored)]
+    scored = [set(map(run.contents.get, given)) for run, given in zip(runs, answers, strict=True)]
+    shared = [name for name, content in runs[0].contents.items() if all(content in some for some in scored)]
     if not shared:
         return {}
     labelled = [name for name in shared if all(name in run.data.key for run in runs)]
@@ -110,11 +112,6 @@ def answers_of(run: Records, phase: str = "after") -> metrics.Answers:
     return {name: run.phases[phase][name][0].answer for name in run.held_out or run.phases[phase]}
 
 
-def contents(run: Records) -> dict[str, Hashable]:
-    """An id alone is not enough: two files may both number their rows from 1."""
-    return {q.id: (q.id, q.text, q.choices, tuple(image.sketch for image in q.images)) for q in run.data.questions}
-
-
 def _settings(run: Records) -> dict[str, str]:
     flat = run.settings | {f"grpo.{name}": value for name, value in run.settings.get("grpo", {}).items()}
     made_from = fingerprints(run.data) | {n: v for n, v in run.state.identity.inputs.items() if "weights" in n}
@@ -143,9 +140,7 @@ def _arms(runs: Sequence[Records], given: Mapping[Path, str]) -> list[_Arm]:
     if len({tuple(one.get(name) for name in names) for one in settings}) < len(settings):
         names = differing
     # An arm is scored on what it shares with every arm that has some of its questions.
-    scored = [
-        {one for run in members for one in map(contents(run).get, answers_of(run))} for members in groups.values()
-    ]
+    scored = [{one for run in members for one in map(run.contents.get, answers_of(run))} for members in groups.values()]
     shared = [own.intersection(*(other for other in scored if own & other)) or own for own in scored]
     labels = [given.get(members[0].path) for members in groups.values()]
     return [
@@ -178,8 +173,7 @@ def _between(first: _Arm, second: _Arm) -> dict[str, Any] | None:
 
 
 def _marks(run: Records, phase: str, questions: Collection[Hashable]) -> dict[str, float]:
-    content = contents(run)
-    return metrics.marks(run.data, {n: a for n, a in answers_of(run, phase).items() if content[n] in questions})
+    return metrics.marks(run.data, {n: a for n, a in answers_of(run, phase).items() if run.contents[n] in questions})
 
 
 def _arm(label: str, by_seed: Mapping[Hashable, Records], questions: Collection[Hashable]) -> dict[str, Any]:

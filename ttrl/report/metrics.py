@@ -18,7 +18,7 @@ from ttrl.statistics import diversity, guessing_at_k, pass_at_k, wilson
 Answers = Mapping[str, str | None]
 
 SMALL_CELL = 50
-_MAX_STRATUM_VALUES = 60
+_MAX_STRATUM_VALUES, _MAX_STRATUM_CHARACTERS = 60, 100
 _DIVERSITY_QUESTIONS = 200
 _TIERS = (("unanimous", 1.0), ("strong", 0.75), ("moderate", 0.625), ("weak", 1e-6), ("all unreadable", 0.0))
 
@@ -68,7 +68,7 @@ def strata(data: QuestionSet, correct: Mapping[str, float]) -> dict[str, Any]:
     tables = {}
     for column in dict.fromkeys(column for name in correct for column in data.strata.get(name, {})):
         cells = _cells(data, correct, column)
-        if 1 < len(cells) <= _MAX_STRATUM_VALUES:
+        if 1 < len(cells) <= _MAX_STRATUM_VALUES and max(map(len, cells)) <= _MAX_STRATUM_CHARACTERS:
             tables[column] = {
                 value: {"questions": len(cell), **accuracy(cell), "small": len(cell) < SMALL_CELL}
                 for value, cell in cells.items()
@@ -158,7 +158,7 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
 
     scored, curve = headline(pools)
     rows = records.predictions
-    if any("alone" in row for row in rows.values()):  # the wide vote, and what each of its steps gives
+    if any("alone" in row for row in rows.values()):  # the vote, and what each of its steps gives
         has_others = settings["consult"] != "none" or records.progress.teachers
         stages = ["alone", *["without_neighbours"] * ("neighbours" in settings["consult"])]
         by_stage = {s: marks(data, {name: row.get(s, row["answer"]) for name, row in rows.items()}) for s in stages}
@@ -186,7 +186,7 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
         texts = [[r.text for r in pool] for pool in list(pools.values())[:_DIVERSITY_QUESTIONS] if len(pool) > 1]
         summary["metrics"]["agreement"] = fmean(majority_vote(pool).agreement for pool in pools.values())
         summary["metrics"] |= {"diversity": fmean(map(diversity, texts))} if texts else {}
-        summary |= {"tiers": tiers(pools, correct), "paths": paths(data, without_repair(pools))}
+        summary |= {"tiers": tiers(pools, marks(data, winners(pools))), "paths": paths(data, without_repair(pools))}
     if settings["early_stop"]:
         summary["metrics"]["samples_saved"] = 1 - fmean(map(len, pools.values())) / settings["n"]
     return summary

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -10,9 +11,10 @@ import yaml
 
 from ttrl.data.scoring import is_correct
 from ttrl.data.types import OTHERWISE, Question
-from ttrl.predictions import name_of
+from ttrl.predictions import SHOWN_SHARES, name_of
 from ttrl.report import charts, tables
 from ttrl.report.answers import check_queue, same
+from ttrl.report.verdict import findings
 from ttrl.rewards.vote import Shares, majority_vote
 from ttrl.rollouts.types import Rollout
 from ttrl.runs.records import Records
@@ -29,8 +31,9 @@ def render_page(records: Records, summary: Mapping[str, Any]) -> str:
     replies = sum(len(pools.get(question.id, ())) for question in shown for pools in records.phases.values())
     distinct = dict.fromkeys(question.labels or question.choices for question in shown)
     lists = {choices: number for number, choices in enumerate(distinct)}
+    held_out = set(records.held_out if records.command == "train" else ())
     cards = [
-        _Card(records, question, max(200, _TEXT_BUDGET // max(1, replies))).build()
+        _Card(records, question, max(200, _TEXT_BUDGET // max(1, replies))).build(question.id in held_out)
         | {"images": thumbnails.get(question.id, []), "list": lists[question.labels or question.choices]}
         for question in shown
     ]
@@ -41,7 +44,8 @@ def render_page(records: Records, summary: Mapping[str, Any]) -> str:
         classes=tables.by_class(summary),
         voters=tables.by_voter(summary),
         details=tables.details(summary),
-        glossary=tables.GLOSSARY,
+        findings=findings(summary),
+        columns=tables.by_column(summary),
         charts=charts.charts(summary),
         frame=charts,
         settings=records.settings,
@@ -77,7 +81,9 @@ class _Card:
 
     def _tally(self, shares: Shares, leader: str | None = None) -> list[tuple[str | None, float]]:
         ranked = sorted(shares, key=lambda answer: (answer != leader, -shares[answer]))
-        return [(name_of(self._question, answer), round(shares[answer], 3)) for answer in ranked[:5]]
+        shown = [(name_of(self._question, answer), round(shares[answer], 3)) for answer in ranked[:SHOWN_SHARES]]
+        rest = round(1 - sum(share for _, share in shown), 3)
+        return shown + [("all else", rest)] * bool(shown and rest >= 0.005)
 
     def _pool(self, title: str, entries: Sequence[Rollout]) -> dict[str, Any]:
         result = majority_vote(entries)
@@ -99,30 +105,41 @@ class _Card:
         shown = _shorten(text.strip(), self._longest)
         return [*self._answer(entry.answer), shown, ", ".join(str(note) for note in notes if note)]
 
-    def build(self) -> dict[str, Any]:
+    def build(self, is_held_out: bool) -> dict[str, Any]:
         records, question, gold = self._records, self._question, self._gold
         row = records.predictions[question.id]
         pools = {phase: found[question.id] for phase, found in records.phases.items() if question.id in found}
-        votes = {"Vote": self._tally(row["shares"], row["answer"])}
+        voters = {tables.voter_name(voter): answer for voter, (answer, _) in row.get("voters", {}).items()}
+        is_voted = len(voters) > 1
         if records.command == "train":
-            answers = {"Untrained": pools["before"][0].answer, "Adapter": pools["after"][0].answer}
-            titles = {"before": "Untrained model", "after": "Adapter", "vote": "Untrained model's pool"}
-            untrained = row.get("untrained") or majority_vote(pools.get("vote", [])).shares
-            votes = {"Vote before": self._tally(untrained), "Vote after": votes["Vote"]}
+            answers = {"The model alone": pools["before"][0].answer, "The trained model": pools["after"][0].answer}
+            titles = {"before": "The model alone", "after": "The trained model", "vote": "Replies before training"}
+            votes = {"The first vote": self._tally(row.get("untrained") or {})}
+            if question.choices and records.settings["final_vote"] and row.get("untrained"):
+                votes["The trained model's vote"] = self._tally(row["shares"], row["answer"])
         else:
             first = next(iter(pools.get("eval", ())), None)
-            answers = {"First reply": None if not first or first.repaired else first.answer, "Label": row["answer"]}
-            titles = {"eval": "Replies"}
+            answers = {"First reply": None if not first or first.repaired else first.answer}
+            answers = {"The model alone": row["alone"]} if "alone" in row else answers
+            titles, votes = (
+                {"eval": "Replies"},
+                {"The vote" if is_voted else "Shares": self._tally(row["shares"], row["answer"])},
+            )
         visits = groupby(pools.get("train", []), lambda entry: (entry.epoch or 0, entry.step))
         history = [self._pool(f"Epoch {epoch + 1}, step {step}", list(group)) for (epoch, step), group in visits]
+        # Options that were ranked have no replies to show, and a vote that was held once has no history.
+        titles = {} if question.choices and (row.get("untrained") or "alone" in row) else titles
+        has_history = any(one["replies"] or one["vote"] != history[0]["vote"] for one in history)
 
-        old, new = answers.values()
+        old, new, *_ = *answers.values(), row["answer"]
         leading = list(row["shares"].values())[:2]
         tags = {
-            "changed by training" if records.command == "train" else "not the first reply": not same(old, new),
+            "held out": is_held_out,
+            "trained on": bool(history),
+            "changed by training" if records.command == "train" else "overruled": not same(old, new),
+            "voters disagree": len(set(voters.values())) > 1,
             "unreadable": new is None,
             "tie": len(leading) == 2 and abs(leading[0] - leading[1]) < 1e-6,
-            "trained on": bool(history),
         }
         if gold:
             was, now = is_correct(old, gold), is_correct(new, gold)
@@ -130,6 +147,7 @@ class _Card:
         return {
             "id": question.id,
             "text": _shorten(question.text, max(self._longest, 2000)),
+            "files": [Path(image.name).name for image in question.images],
             "label": self._answer(row["answer"]),
             "confidence": row["confidence"],
             "answers": [
@@ -139,8 +157,8 @@ class _Card:
             "tags": [tag for tag, applies in tags.items() if applies],
             "votes": [[title, tally] for title, tally in votes.items() if tally],
             "pools": [self._pool(title, pools[phase]) for phase, title in titles.items() if phase in pools],
-            "history": history,
-            "voters": [[voter, name_of(question, answer)] for voter, (answer, _) in row.get("voters", {}).items()],
+            "history": history * has_history,
+            "voters": [[voter, *self._answer(answer)] for voter, answer in voters.items() if is_voted],
         }
 
 

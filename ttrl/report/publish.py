@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ttrl.report import tables
+from ttrl.report.comparison_tables import between_arms, by_arm
 from ttrl.report.sheet import write_csv
 from ttrl.report.tables import Table
 from ttrl.report.verdict import Summary
@@ -17,12 +17,12 @@ _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {c
 
 
 def publish(result: Summary, folder: Path) -> None:
-    table = tables.by_arm(result)
+    table = by_arm(result)
     folder.mkdir(parents=True, exist_ok=True)
     notes = [table.note, *result["caveats"]]
     write_unless_edited(folder, "comparison.json", json.dumps(result, indent=2) + "\n")
     text = _markdown(table) + "".join(f"\n{_in_markdown(note)}\n" for note in notes)
-    if pairs := tables.between_arms(result):
+    if pairs := between_arms(result):
         text += f"\n{_markdown(pairs)}\n{pairs.note}\n"
     write_unless_edited(folder, "comparison.md", text)
     write_unless_edited(folder, "comparison.tex", _latex(table))
@@ -90,13 +90,13 @@ def _draw_gains(arms: Sequence[Summary]) -> Any:
         axes.plot(100 * arm["gain"], at, "o", color="C0")
     axes.axvline(0, color="0.6", linestyle=":")
     axes.set_yticks(range(len(arms)), [_plain(arm["arm"]) for arm in arms])
-    axes.set(xlabel="CallersModel-out gain in points: mean, 95% interval and seeds", ylim=(len(arms) - 0.5, -0.5))
+    axes.set(xlabel="Held-out gain in points: mean, 95% interval and seeds", ylim=(len(arms) - 0.5, -0.5))
     return figure
 
 
 def _draw_coverage(arms: Sequence[Summary]) -> Any:
     figure, panels = _axes(9, 3.4, 2)
-    for axes, name, title in zip(panels, ("majority", "unbiased"), ("Majority vote of k", "pass@k"), strict=True):
+    for axes, name, title in zip(panels, ("majority", "unbiased"), ("Majority of k replies", "pass@k"), strict=True):
         for number, arm in enumerate(arms):
             curve, colour = arm["coverage"], f"C{number}"
             costs = [point["passes"] for point in curve]

@@ -10,7 +10,13 @@ from dataclasses import replace
 
 from ttrl.data.types import QuestionSet
 from ttrl.errors import UserError
-from ttrl.predictions import NOT_TOLD, Prediction, prediction_of, with_answer
+from ttrl.journal import EVIDENCE
+from ttrl.predictions import NOT_TOLD, Prediction, name_of, prediction_of, with_answer
+from ttrl.report.answers import given_answers
+from ttrl.rewards.vote import Shares
+from ttrl.rewards.voters import AFTER, EVALUATION, conclude
+from ttrl.runs.files import read_lines
+from ttrl.runs.migrate import current_evidence
 from ttrl.runs.records import Records
 
 COLUMNS = ("id", "image", "answer", "confidence", "runner_up")
@@ -50,15 +56,45 @@ def write_csv(rows: Iterable[Sequence[str]]) -> bytes:
 
 def as_csv(records: Records) -> bytes:
     """A column is left out if no row needs it. `note` and `drawn` say which rows hold a person's answers."""
-    names = {q.id: dict(zip(q.labels, q.choices, strict=False)) for q in records.data.questions}
-    rows = [
-        [p.id, p.image, p.answer or "", f"{p.confidence:.4f}", p.runner_up or "", names[p.id].get(p.answer or "", "")]
-        + [p.note, records.answers.get(p.id, {}).get("drawn", "")]
-        for p in predictions_of(records)
+    questions, rows = {question.id: question for question in records.data.questions}, []
+    has_own_texts, shares = len({question.text for question in questions.values()}) > 1, _all_shares(records)
+    for one in predictions_of(records):
+        question, drawn = questions[one.id], records.answers.get(one.id, {}).get("drawn")
+        name = dict(zip(question.labels, question.choices, strict=False)).get(one.answer or "")
+        row = dict(zip(COLUMNS, (one.id, one.image, one.answer, f"{one.confidence:.4f}", one.runner_up), strict=True))
+        row |= {"name": name, "note": one.note, "drawn": drawn, "question": question.text * has_own_texts}
+        row |= own_columns(records, one.id)
+        rows.append(
+            row | {f"share: {name_of(question, a)}": f"{v:.4f}" for a, v in sorted(shares.get(one.id, {}).items())}
+        )
+    used = {name for row in rows for name, cell in row.items() if cell or name in COLUMNS}
+    header = [name for name in dict.fromkeys(name for row in rows for name in row) if name in used]
+    return write_csv([header, *([row.get(name) or "" for name in header] for row in rows)])
+
+
+def own_columns(records: Records, name: str) -> dict[str, str]:
+    """The other cells of a question's row in the user's file."""
+    ours = (*COLUMNS, "name", "note", "drawn", "question")
+    return {f"your_{c}" if c.casefold() in ours else c: cell for c, cell in records.data.strata.get(name, {}).items()}
+
+
+def _all_shares(records: Records) -> dict[str, Shares]:
+    """predictions.jsonl has only the leading ones, so the vote is concluded again."""
+    if not records.settings.get("shares"):
+        return {}
+    closed = [
+        question for question in records.data.questions if question.choices and question.id in records.predictions
     ]
-    header = [*COLUMNS, "name", "note", "drawn"]
-    kept = [at for at, name in enumerate(header) if name in COLUMNS or any(row[at] for row in rows)]
-    return write_csv([row[at] for at in kept] for row in (header, *rows))
+    evidence = map(current_evidence, read_lines(records.path / EVIDENCE))
+    votes = conclude(
+        closed, evidence, [AFTER, EVALUATION], {} if records.is_answered else given_answers(records.answers)
+    )
+    return {
+        q.id: votes[q.id].shares
+        if q.id in votes
+        else dict.fromkeys(q.letters, 0.0) | records.predictions[q.id]["shares"]
+        for q in closed
+    }
 
 
 def check_for_imageclef(data: QuestionSet) -> None:

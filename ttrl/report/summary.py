@@ -9,6 +9,7 @@ from typing import Any
 
 from ttrl.data.scoring import is_reworded
 from ttrl.data.types import OTHERWISE
+from ttrl.journal import Row
 from ttrl.predictions import name_of
 from ttrl.report import metrics
 from ttrl.report.answers import estimate, same
@@ -94,7 +95,7 @@ def classes(records: Records) -> list[dict[str, Any]]:
             rows[-1] |= {
                 "true": total,
                 "accuracy": right[name] / total,
-                "mistaken_for": dict(mistaken[name].most_common(3)),
+                "mistaken_for": dict(mistaken[name].most_common()),
             }
     return rows
 
@@ -132,8 +133,14 @@ def untrained_votes(records: Records, names: Sequence[str]) -> Answers:
     return own | {name: next(iter(wide)) for name in own if (wide := records.predictions[name].get("untrained"))}
 
 
+def _signs(check: Row) -> Row:
+    """The guard's figures, without its count of each answer."""
+    return check | {"vitals": {name: value for name, value in check["vitals"].items() if not isinstance(value, dict)}}
+
+
 def summarise_training(records: Records) -> dict[str, Any]:
     progress, data, held_out = records.progress, records.data, records.held_out
+    assert progress.training
     adapt = [name for name in progress.adapt or () if name not in progress.lost]
     names = held_out or adapt
     votes = untrained_votes(records, names)
@@ -144,7 +151,9 @@ def summarise_training(records: Records) -> dict[str, Any]:
     }
     if majority := metrics.marks(data, votes):
         before["majority"], scored["majority"] = fmean(majority.values()), majority
-    if scored["after"] and (records.settings["consult"] != "none" or progress.teachers):  # the labels of the sheet
+    has_voters = records.settings["consult"] != "none" or bool(progress.teachers)
+    labels_voted = has_voters and records.settings["final_vote"] and any(q.choices for q in data.questions)
+    if scored["after"] and labels_voted:
         after["majority"] = fmean(metrics.marks(data, {n: records.predictions[n]["answer"] for n in names}).values())
     summary = {
         "command": "train",
@@ -153,6 +162,7 @@ def summarise_training(records: Records) -> dict[str, Any]:
         "control": bool(progress.control),
         **({"control_because": progress.control} if progress.control else {}),
         "scored_on": "held-out" if held_out else "training",
+        "labels_voted": labels_voted,
         "questions": len(names),
         "labelled": len(scored["after"]),
         "before": before,
@@ -161,7 +171,7 @@ def summarise_training(records: Records) -> dict[str, Any]:
         "change": _change(records, names),
         "left_out": len(data.questions) - len(adapt) - len(held_out) - len(progress.lost),
         "strata": metrics.strata(data, scored["after"]),
-        "training": vars(progress.training),
+        "training": vars(progress.training) | {"checks": list(map(_signs, progress.training.checks))},
     }
     if held_out and adapt:
         summary["adapted"] = {phase: _side(records, phase, adapt, {}) for phase in ("before", "after")}

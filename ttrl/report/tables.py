@@ -2,44 +2,42 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import rich.box
-import rich.console
-import rich.table
-
-from ttrl.errors import printable
 from ttrl.report.metrics import SMALL_CELL
-from ttrl.report.verdict import Summary
-from ttrl.runs import files
+from ttrl.report.verdict import Summary, labelled_by
 
 _LABELS = {
-    "greedy": "Greedy accuracy",
-    "majority": "Majority vote",
-    "selected": "Selector",
-    "without_neighbours": "  without neighbours",
-    "alone": "  each question's own pool",
+    "greedy": "The model alone",
+    "majority": "The majority of its replies",
+    "selected": "The selector",
+    "without_neighbours": "The vote without look-alikes",
+    "alone": "The model alone",
     "benchmark": "The benchmark's own score",
     "within_5%": "Within 5%",
     "within_10%": "Within 10%",
     "unreadable": "Unreadable replies",
     "truncated": "Cut-off replies",
-    "agreement": "Agreement with the vote",
+    "agreement": "Replies that agree with their majority",
     "diversity": "Variety of wording",
     "samples_saved": "Samples saved by stopping early",
 }
-_METHODS = {"sc": "a vote of several replies", "cot": "one chain of thought", "zero-shot": "one direct reply"}
-_METHODS["contrastive"] = "by a contrastive model"
-GLOSSARY = {
-    "Confidence": "The label's share of the vote. It orders the labels from doubtful to sure, and is no probability.",
-    "Vote": "Each question's replies, and by --consult the options' names, a blank picture and look-alike photos.",
-    "Greedy": "The model's likeliest reply, with no sampling and no vote.",
-    "sc": "Self-consistency: a vote of several replies.",
-    "pass@k": "How often at least one of k replies is right.",
-    "KL": "How far the adapter has moved the model's probabilities. At 0 it is the starting model.",
-    "Variety of wording": "1 - Self-BLEU: how little of each reply's wording recurs in the others.",
-    "Fixed, broken": "Wrong before and right after, or the reverse. In an evaluation, before is the first reply.",
+_MEANINGS = {
+    "greedy": "The model alone is its likeliest reply.",
+    "alone": "The model alone is its likeliest answer. The vote adds the other voters.",
+    "pass@1": "pass@k is how often at least one of k replies is right.",
+    "unreadable": "An unreadable reply commits to no answer.",
+    "truncated": "A cut-off reply reached --max_new_tokens.",
+    "diversity": "Variety is 1 - Self-BLEU: how little of a reply recurs in the others.",
 }
+VOTERS = {  # as a reader knows each, and what it does
+    "pool": ("the model", "its own scores, as it was asked"),
+    "names": ("names", "each option as the reply, with no list shown"),
+    "caption": ("captions", "each option as the end of “A photo of”"),
+    "wordings": ("wordings", "the question put in three other ways"),
+    "neighbours": ("look-alikes", "the votes of photos that look like it"),
+}
+_MOST_CONFUSIONS = 3
+_COUNTED = ("Questions", "Right", "95% interval")
 _PARTS_OF_PHASES = {"guard": "guard, within train", "images": "images, within screen, vote and train"}
 
 
@@ -67,12 +65,12 @@ def percent(value: float | None) -> str:
     return "" if value is None else f"{value:.1%}"
 
 
-def _span(interval: Sequence[float] | None, sign: str = "") -> str:
+def span(interval: Sequence[float] | None, sign: str = "") -> str:
     return f"[{100 * interval[0]:{sign}.1f}, {100 * interval[1]:{sign}.1f}]" if interval else ""
 
 
-def _points(difference: float, interval: Sequence[float] | None = None) -> str:
-    return f"{100 * difference:+.1f} {_span(interval, '+')}".strip()
+def points(difference: float, interval: Sequence[float] | None = None) -> str:
+    return f"{100 * difference:+.1f} {span(interval, '+')}".strip()
 
 
 def headline(summary: Summary) -> Table:
@@ -81,81 +79,103 @@ def headline(summary: Summary) -> Table:
 
 def _before_and_after(summary: Summary) -> Table:
     before, after, change = summary["before"], summary["after"], summary["change"]
-    rows, notes = [], []
+    rows, notes = [], ["Before is the model alone, and after is the trained model."]
+
+    def row(title: str, name: str, difference: str = "") -> None:
+        if before.get(name) or after.get(name) or difference:
+            rows.append([title, percent(before.get(name)), percent(after.get(name)), difference])
+
     if summary["labelled"]:
-        figures = (before["greedy"], before.get("majority"), after["greedy"])
-        rows.append(["Accuracy", *map(percent, figures), _points(change["difference"], change["interval"])])
+        row("Right by itself", "greedy", points(change["difference"], change["interval"]))
+        notes.append("The change is in points, with its 95% interval.")
     if summary["labelled"] and (before["unreadable"] or after["unreadable"]):
-        rows.append(["  from replies that became readable", "", "", "", _points(change["from_readability"])])
-        rows.append(["  from answers that changed", "", "", "", _points(change["from_changed_answers"])])
+        row("  from replies that became readable", "", points(change["from_readability"]))
+        row("  from answers that changed", "", points(change["from_changed_answers"]))
     if change.get("from_rewording"):
-        rows.append(["  from spelling or brevity alone", "", "", "", _points(change["from_rewording"])])
-    labels = _LABELS | {"agreement": "Agrees with that vote"}
-    shown = [name for name in after if name not in ("greedy", "majority") and (before[name] or after[name])]
-    rows += [[labels[name], percent(before[name]), "", percent(after[name]), ""] for name in shown]
-    rows.append(["Answers changed", "", "", "", str(change["answers_changed"])])
+        row("  from spelling or brevity alone", "", points(change["from_rewording"]))
+    has_voters = summary["consult"] != "none" or "taught_by" in summary
+    row("Right with the vote" if has_voters else "Right by majority of replies", "majority")
+    row("Answers as the first vote did", "agreement")
+    for name in (name for name in after if name not in ("greedy", "majority", "agreement")):
+        row(_LABELS[name], name)
+    row("Answers changed", "", str(change["answers_changed"]))
     if summary["labelled"]:
-        rows.append(["  fixed / broken", "", "", "", f"{change['fixed']} / {change['broken']}"])
-    if "majority" in after:
-        notes.append(f"The labels are the adapter's own wide vote, which gets {percent(after['majority'])}.")
-    if summary["left_out"]:
-        notes.append(
-            f"{summary['left_out']} more were neither trained on nor counted, such as twins of a training image."
-        )
-    header = ["", "Untrained", "Its vote", "Adapter", "Change"]
-    return Table(f"{summary['questions']} {summary['scored_on']} questions", header, rows, " ".join(notes))
+        row("  to right / to wrong", "", f"{change['fixed']} / {change['broken']}")
+    notes += ["The first vote, held before training, is what it learnt from."] * ("agreement" in before)
+    notes += [_MEANINGS[name] for name in ("unreadable", "truncated") if before[name] or after[name]]
+    if left_out := summary["left_out"]:
+        notes.append(f"{left_out} more were neither trained on nor counted, such as twins of a training image.")
+    title = f"{summary['questions']} {summary['scored_on']} questions"
+    return Table(title, ["", "Before", "After", "Change"], rows, " ".join(notes))
 
 
 def _evaluation(summary: Summary) -> Table:
-    metrics, unrepaired = summary["metrics"], summary.get("without_repair", {})
+    metrics, unrepaired, is_research = (
+        summary["metrics"],
+        summary.get("without_repair", {}),
+        summary["command"] == "eval",
+    )
     last = summary["coverage"][-1] if summary["coverage"] else {}
+    labels = _LABELS | ({"majority": "The vote"} if labelled_by(summary) == "the vote" else {})
+    labels |= {name: name for name in ("pass@1", f"pass@{last.get('k')}")}
+    wanted = [name for name in metrics if name in labels and (metrics[name] or name not in ("unreadable", "truncated"))]
+    shown = [name for name in wanted if is_research or not name.startswith(("diversity", "agreement", "pass@"))]
     rows = []
-    for name, value in metrics.items():
-        if name in ("diversity", "agreement", "pass@1", f"pass@{last.get('k')}") and summary["command"] == "predict":
-            continue
-        if name in _LABELS or name in ("pass@1", f"pass@{last.get('k')}"):
-            rows.append(
-                [
-                    "Accuracy" if (name, summary["method"]) == ("greedy", "contrastive") else _LABELS.get(name, name),
-                    percent(value),
-                    _span(summary["intervals"].get(name)),
-                    percent(unrepaired.get(name)),
-                ]
-            )
+    for name in shown:
+        rows.append(
+            [labels[name], percent(metrics[name]), span(summary["intervals"].get(name)), percent(unrepaired.get(name))]
+        )
         if name == f"pass@{last.get('k')}" and last["guessing"]:
             rows.append([f"{name} of blind guessing", percent(last["guessing"]), "", ""])
-    cost = summary["cost"]
-    note = bool(cost["calls"]) * (
-        f"Per question: {cost['calls']:.1f} calls, {cost['tokens']:.1f} tokens, "
-        f"{cost['layer_applications']:.0f} layer applications ({cost['passes']:.1f} passes)."
-    )
-    header = ["", "Value", "95% interval", "Without repair"][: 4 if unrepaired else 3]
-    title = f"{summary['questions']} questions, {_METHODS.get(summary['method'], summary['method'])}"
-    return Table(title, header, [row[: len(header)] for row in rows], note)
+    notes = [_MEANINGS[name] for name in shown if name in _MEANINGS]
+    notes += ["Repair makes an unreadable reply commit."] * bool(unrepaired)
+    if is_research:
+        cost = summary["cost"]
+        notes.append(
+            f"A question cost {cost['calls']:.1f} calls, {cost['tokens']:.1f} tokens and "
+            f"{cost['layer_applications']:.0f} layer applications ({cost['passes']:.1f} passes)."
+        )
+    header = ["", "Share" if is_research or not summary["labelled"] else "Right", "95% interval", "Without repair"]
+    return Table(f"{summary['questions']} questions", header, rows, " ".join(notes))
 
 
 def by_class(summary: Summary) -> Table | None:
+    def confusions(row: Summary) -> str:
+        mistaken = list(row.get("mistaken_for", {}).items())
+        named = [f"{name} {count}" for name, count in mistaken[:_MOST_CONFUSIONS]]
+        rest = sum(count for _, count in mistaken[_MOST_CONFUSIONS:])
+        return ", ".join(named + [f"others {rest}"] * bool(rest))
+
+    classes = sorted(summary.get("classes", []), key=lambda row: row.get("accuracy", 2))
     rows = [
-        [row["class"], str(row["predicted"]), str(row.get("true", "")), percent(row.get("accuracy"))]
-        + [", ".join(f"{name} {count}" for name, count in row.get("mistaken_for", {}).items())]
-        for row in summary.get("classes", [])
+        [row["class"], str(row["predicted"]), str(row.get("true", "")), percent(row.get("accuracy")), confusions(row)]
+        for row in classes
     ]
-    header = ["Class", "Labelled so", "In the key", "Right", "Mistaken for"]
-    return Table("Classes", header, rows, last_is_text=True).without_blanks() if rows else None
+    title = f"Labels by class, on all {sum(row['predicted'] for row in classes)} photos"
+    note = "Found is the share of a class's photos in the answer key that got its label. The worst is first."
+    header = ["Class", "Labelled so", "In the key", "Found", "Mistaken for"]
+    return Table(title, header, rows, note * bool(summary["labelled"]), True).without_blanks() if rows else None
+
+
+def voter_name(voter: str) -> str:
+    return VOTERS[voter][0] if voter in VOTERS else voter
 
 
 def by_voter(summary: Summary) -> Table | None:
+    voters = summary.get("voters", [])
+    if sum(row["weight"] > 0 for row in voters) < 2 and not summary.get("taught_by"):
+        return None
     rows = [
-        [row["voter"], f"{row['weight']:.2f}", percent(row.get("accuracy")), str(row["missing"] or "")]
-        for row in summary.get("voters", [])
+        [voter_name(row["voter"]), f"{row['weight']:.2f}", percent(row.get("accuracy")), str(row["missing"] or "")]
+        + [VOTERS.get(row["voter"], ("", ""))[1]]
+        for row in voters
     ]
-    note = "Weights are found without labels." + " On the training questions." * (summary["command"] == "train")
-    is_a_vote = sum(row["weight"] > 0 for row in summary.get("voters", [])) > 1 or summary.get("taught_by")
-    return (
-        Table("Voters", ["Voter", "Weight", "Right", "No vote"], rows, note).without_blanks()
-        if rows and is_a_vote
-        else None
-    )
+    count = max((row["votes"] + row["missing"] for row in voters), default=0)
+    title = f"The first vote, on {count} training" if summary["command"] == "train" else f"The vote, on {count}"
+    note = "A weight is how much a voter counts, and is found without answers."
+    note += " Right is for its own choice." * any("accuracy" in row for row in voters)
+    header = ["Voter", "Weight", "Right", "Gave no vote", "What it goes by"]
+    return Table(f"{title} questions", header, rows, note, last_is_text=True).without_blanks() if rows else None
 
 
 def _shares(rows: Sequence[Summary], label: str, columns: Sequence[str]) -> list[list[str]]:
@@ -163,43 +183,63 @@ def _shares(rows: Sequence[Summary], label: str, columns: Sequence[str]) -> list
 
 
 def _cell(name: str, cell: Summary) -> list[str]:
-    return [name, str(cell["questions"]), percent(cell.get("accuracy")), _span(cell.get("interval"))]
+    return [name, str(cell["questions"]), percent(cell.get("accuracy")), span(cell.get("interval"))]
+
+
+def by_column(summary: Summary) -> list[Table]:
+    tables, whose = [], "The trained model" if summary["command"] == "train" else "The labels"
+    for column, cells in summary["strata"].items():
+        rows = [_cell(value + " *" * cell["small"], cell) for value, cell in cells.items()]
+        note = f"* Fewer than {SMALL_CELL} questions." if any(cell["small"] for cell in cells.values()) else ""
+        where = f", on the {summary['scored_on']} questions" if "scored_on" in summary else ""
+        tables.append(Table(f"{whose} by {column}{where}", [column, *_COUNTED], rows, note))
+    return tables
 
 
 def details(summary: Summary) -> list[Table]:
-    counted = ["Questions", "Accuracy", "95% interval"]
+    """What bears on this run."""
     checks = [check["vitals"] | {"step": check["step"]} for check in summary.get("training", {}).get("checks", [])]
     for check in checks:
         if not check["rotated"]:
             check.update(top_letter=None, consistency=None)
-    adapted = summary.get("adapted", {})
-    trials = summary.get("screen", {}).get("trials", [])
+    adapted, trials = summary.get("adapted", {}), summary.get("screen", {}).get("trials", [])
+    research, paths = summary if summary["command"] == "eval" else {}, summary.get("paths", [])
     tables = [
         Table(
             "The training questions",
             ["", "Before", "After"],
             [
-                [_LABELS[name], percent(value), percent(adapted["after"][name])]
+                [(_LABELS | {"greedy": "Right by itself"})[name], percent(value), percent(adapted["after"][name])]
                 for name, value in adapted.get("before", {}).items()
+                if value or adapted["after"][name]
             ],
-            "Kept apart from the held-out figures.",
+            "The model alone and the trained model. These are kept apart from the held-out figures.",
         ),
         Table(
-            "The guard's checks",
+            "The guard's checks, on up to 32 training questions",
             ["Step", "Unreadable", "Commonest answer", "Commonest letter", "Consistency"],
             _shares(checks, "step", ["unreadable", "top_answer", "top_letter", "consistency"]),
+            "Signs of a collapse: the share of replies that commit to no answer, and of those that give the commonest."
+            + " Consistency is how often other orders of the options give one answer."
+            * any(c["rotated"] for c in checks),
         ),
         Table(
             "Coverage",
-            ["k", "pass@k", "In pool order", "Vote of k", "Guessing"],
-            _shares(summary.get("coverage", []), "k", ["unbiased", "in_order", "majority", "guessing"]),
+            ["k", "pass@k", "Of the first k", "Majority of k", "Guessing"],
+            _shares(research.get("coverage", []), "k", ["unbiased", "in_order", "majority", "guessing"]),
+            "How often one of k replies is right: of any k, and of the first k. Guessing is that for blind guesses.",
         ),
-        Table("Agreement tiers", ["Tier", *counted], [_cell(tier["tier"], tier) for tier in summary.get("tiers", [])]),
+        Table(
+            "How far the replies agree",
+            ["Agreement", *_COUNTED],
+            [_cell(tier["tier"], tier) for tier in research.get("tiers", [])],
+            "Strong is three replies in four, and moderate five in eight. Right is for their majority.",
+        ),
         Table(
             "Layer paths",
-            ["Path", "Accuracy", "Agrees with the vote", "Unreadable"],
-            _shares(summary.get("paths", []), "path", ["accuracy", "agreement", "unreadable"]),
-            "As written, before any repair.",
+            ["Path", "Right", "Agrees with the majority", "Unreadable"],
+            _shares(paths if paths[1:] else [], "path", ["accuracy", "agreement", "unreadable"]),
+            "6:8x2 runs layers 6 to 8 twice. Replies are counted as written, before any repair.",
         ),
         Table(
             "The path screen",
@@ -208,14 +248,10 @@ def details(summary: Summary) -> list[Table]:
                 [t["path"], str(t["questions"]), percent(t["readable"]), percent(t["agreement"]), t["verdict"]]
                 for t in trials
             ],
-            "Agreement is with the standard path.",
+            "Each path was tried on a few questions. Agrees is with the standard path.",
             last_is_text=True,
         ),
     ]
-    for column, cells in summary["strata"].items():
-        rows = [_cell(value + " *" * cell["small"], cell) for value, cell in cells.items()]
-        note = f"* Fewer than {SMALL_CELL} questions." if any(cell["small"] for cell in cells.values()) else ""
-        tables.append(Table(f"Accuracy by {column}", [column, *counted], rows, note))
     tables.append(
         Table(
             "Time",
@@ -224,136 +260,3 @@ def details(summary: Summary) -> list[Table]:
         )
     )
     return [table.without_blanks() for table in tables if table.rows]
-
-
-def by_arm(result: Summary) -> Table:
-    def figure(arm: Summary, name: str, form: str) -> str:
-        return format(arm[name], form) if name in arm else ""
-
-    rows = [
-        [
-            arm["arm"],
-            str(arm["seeds"]),
-            figure(arm, "questions", "d"),
-            percent(arm.get("before")),
-            percent(arm.get("vote")),
-        ]
-        + [f"{percent(arm.get('after'))} {'' if 'gain' in arm else _span(arm.get('interval'))}".strip()]
-        + [_points(arm["gain"], arm["gain_interval"]) if "gain" in arm else ""]
-        + [figure(arm, name, ".0f") for name in ("training_seconds", "updates", "tokens", "layer_applications")]
-        + [
-            f"{arm['stopped']} stopped early"
-            if arm.get("stopped")
-            else "No clear change" * (arm.get("p_value", 0) >= 0.05)
-        ]
-        for arm in result["arms"]
-    ]
-    rows += [[name, *[""] * 10, f"Did not finish: {reason}"] for name, reason in result["failures"].items()]
-    is_training = any("updates" in arm for arm in result["arms"])
-    header = ["Arm", "Seeds", "Questions", "Before", "Vote", "After" if is_training else "Accuracy", "Gain"]
-    header += ["Training, s", "Updates", "Tokens", "Layers", "Note"]
-    note = (
-        "Means over seeds, on the questions that the arms share. "
-        "Each 95% interval covers the questions, and the seeds where there are several."
-    )
-    return Table("Arms", header, rows, note, last_is_text=True).without_blanks()
-
-
-def between_arms(result: Summary) -> Table | None:
-    rows = [
-        [f"{pair['from']} to {pair['to']}", str(pair["seeds"]), _points(pair["difference"], pair["interval"])]
-        for pair in result["arm_pairs"]
-    ]
-    note = "Paired by seed and by question. The intervals are not corrected for their number."
-    return Table("Between arms", ["Arms", "Seeds", "Difference"], rows, note) if rows else None
-
-
-def comparison(result: Summary) -> list[Table]:
-    """Pairs of runs are tested only where no arm has several seeds."""
-    if "pairs" not in result or any(arm["seeds"] > 1 for arm in result["arms"]):
-        return [by_arm(result), *filter(None, [between_arms(result)])]
-    is_plain = not result["failures"] and not any("updates" in arm for arm in result["arms"])
-    return _side_by_side(result) if is_plain else [by_arm(result), _side_by_side(result)[1]]
-
-
-def _side_by_side(result: Summary) -> list[Table]:
-    runs = [
-        [run["run"], percent(run.get("accuracy")), _span(run.get("interval"))]
-        + [f"{run['calls']:.1f}", f"{run['tokens']:.1f}", f"{run['layer_applications']:.0f}"]
-        for run in result["runs"]
-    ]
-    pairs = [
-        [f"{Path(pair['from']).name} to {Path(pair['to']).name}", str(pair["answers_changed"])]
-        + (
-            [
-                str(pair["fixed"]),
-                str(pair["broken"]),
-                _points(pair["difference"], pair["interval"]),
-                f"{pair['p_bonferroni']:.3g}",
-            ]
-            if result["labelled"]
-            else [""] * 4
-        )
-        for pair in result["pairs"]
-    ]
-    return [
-        Table(
-            f"{result['questions']} shared questions",
-            ["Run", "Accuracy", "95% interval", "Calls", "Tokens", "Layers"],
-            runs,
-            "Costs are per question.",
-        ),
-        Table(
-            "Paired",
-            ["Runs", "Changed", "Corrections", "Regressions", "Difference", "p"],
-            pairs,
-            f"McNemar's exact test, with Bonferroni's correction for {len(pairs)} comparison(s).",
-        ),
-    ]
-
-
-def _say(text: str) -> None:
-    print(printable(text).encode(errors="backslashreplace").decode())
-
-
-def _print_table(table: Table) -> None:
-    console = rich.console.Console(markup=False, emoji=False, highlight=False)
-    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for number, name in enumerate(table.header):
-        grid.add_column(
-            name or (table.title if not number else ""), justify="right" if number else "left", overflow="fold"
-        )
-    for row in table.rows:
-        grid.add_row(*map(printable, row))
-    if (
-        len(table.header) > 2
-        and console.measure(grid, options=console.options.update_width(10**6)).maximum > console.width
-    ):
-        # Squeezed columns would break names and intervals apart.
-        for name, *cells in table.rows:
-            named = zip(table.header[1:], cells, strict=True)
-            _say("\n".join([f"\n{name}", *(f"  {column}: {cell}" for column, cell in named if cell)]))
-    else:
-        _say(f"\n{table.title}" if table.header[0] else "")
-        console.print(grid)
-    if table.note:
-        _say(table.note)
-
-
-def print_summary(summary: Summary, labels: Path) -> None:
-    folder = labels.parent
-    for table in (by_voter(summary), headline(summary)):
-        if table and table.rows:
-            _print_table(table)
-    _say(f"\n{summary['verdict']}\nLabels: {labels}\nReport: {folder / files.REPORT}")
-    if summary["command"] == "train":
-        _say(f"Adapter: {folder / files.ADAPTER}")
-
-
-def print_comparison(result: Summary, output: Path | None) -> None:
-    for table in comparison(result):
-        _print_table(table)
-    for caveat in result["caveats"]:
-        _say(f"\n{caveat}")
-    if output:
-        _say(f"\nTables and figures: {output}")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ttrl.data.formats.cells import some_of
 from ttrl.rewards.voters import TEACHER
@@ -14,23 +14,63 @@ _NAMED_LOST, _MANY_LOST = 3, 0.05
 _LEFT_OUT = "left out for an image that could not be read"
 
 
-def verdict(summary: Summary) -> str:
-    is_training = summary["command"] == "train"
-    sentences = ["This is the demo, on generated shapes."] * summary["demo"]
-    sentences += _training(summary) if is_training else _evaluation(summary)
-    sentences += _outside_help(summary)
+class Findings(NamedTuple):
+    """The sentences that answer each of a reader's questions."""
+
+    labels: list[str]  # can I use them?
+    training: list[str]  # did it help?
+    advice: list[str]  # what should I check next?
+    errors: list[str]  # where does it go wrong?
+
+
+def findings(summary: Summary) -> Findings:
+    labels = ["This is the demo, on generated shapes."] * summary["demo"] + _labels(summary)
+    labels += _checks(summary["checks"]) if "checks" in summary and not summary["labelled"] else []
+    labels += _outside_help(summary)
     if "metric" in summary:
-        sentences.append(f"Open answers are scored by the {summary['metric']} metric.")
+        labels.append(f"Open answers are scored by the {summary['metric']} metric.")
     if summary.get("key_from_answers"):
-        sentences.append("The answer key is the answers that you gave.")
-    sides = [summary["before"], summary["after"]] if is_training else [summary["metrics"]]
+        labels.append("The answer key is the answers that you gave.")
+    sides = [summary["before"], summary["after"]] if summary["command"] == "train" else [summary["metrics"]]
     if (cut_off := max(side.get("truncated", 0) for side in sides)) >= MANY_CUT_OFF:
-        sentences.append(f"{cut_off:.0%} of the replies were cut off, so this also measures --max_new_tokens.")
+        labels.append(f"{cut_off:.0%} of the replies were cut off, so this also measures --max_new_tokens.")
     if failures := summary.get("latex_failures"):
-        sentences.append(f"{sum(failures.values())} LaTeX comparisons failed or timed out, and counted as not equal.")
+        labels.append(f"{sum(failures.values())} LaTeX comparisons failed or timed out, and counted as not equal.")
     if lost := summary.get("lost"):
-        sentences.append(f"{len(lost)} {_LEFT_OUT}: {some_of(list(lost), _NAMED_LOST)}.")
-    return " ".join(sentences)
+        labels.append(f"{len(lost)} {_LEFT_OUT}: {some_of(list(lost), _NAMED_LOST)}.")
+    return Findings(
+        labels, _training(summary) if summary["command"] == "train" else [], _advice(summary), _errors(summary)
+    )
+
+
+def verdict(summary: Summary) -> str:
+    """A run's outcome comes first, and the names of files last."""
+    found = findings(summary)
+    return " ".join(found.training + found.labels)
+
+
+def _advice(summary: Summary) -> list[str]:
+    sentences = []
+    if not summary["labelled"] and "accuracy" not in summary.get("checks", {}):
+        sentences.append("Answer about 40 questions in the report's Check view, to learn how good the labels are.")
+    if summary.get("training", {}).get("stopped"):
+        sentences.append("Train again with a lower --learning_rate, or with a --teacher.")
+    before, after = summary.get("before", {}), summary.get("after", {})
+    if before.get("majority", 0) > after.get("majority", after.get("greedy", 1)):
+        sentences.append("For labels, use `ttrl predict` without the adapter: the vote before training did better.")
+    return [*sentences, "Look at the least sure labels first."]
+
+
+def _errors(summary: Summary) -> list[str]:
+    missed = [row for row in summary.get("classes", ()) if row.get("mistaken_for")]
+    if worst := max(missed, key=lambda row: row["true"] * (1 - row["accuracy"]), default=None):
+        other, count = next(iter(worst["mistaken_for"].items()))
+        return [
+            f"The class missed most often is {worst['class']}: {count} of its {worst['true']} were labelled {other}."
+        ]
+    if summary["labelled"]:
+        return ["The filter “wrong”, below, lists every label that differs from the answer key."]
+    return ["Without an answer key, errors cannot be counted. They are likeliest where the voters disagree."]
 
 
 def _outside_help(summary: Summary) -> list[str]:
@@ -89,20 +129,24 @@ def _training(summary: Summary) -> list[str]:
         sentences.append("No group carried any signal, so the adapter leaves the model as it began.")
     where = "held-out questions" if summary["scored_on"] == "held-out" else "training questions (none were held out)"
     if not summary["labelled"]:
-        sentences.append(f"Answers changed on {change['answers_changed']} of {summary['questions']} {where}.")
-        advice = "Without an answer key, no gain can be claimed: check about 40 answers in the report."
-        return [*sentences, *(_checks(summary["checks"]) if "checks" in summary else [advice])]
+        sentences.append(
+            f"Training changed the model's answer on {change['answers_changed']} of {summary['questions']} {where}."
+        )
+        if not (gain := summary.get("checks", {}).get("gain")):
+            return [*sentences, "Without an answer key, no gain can be claimed."]
+        opening = _outcome(gain["interval"]) if summary["checks"]["drawn_by_ttrl"] else "Training's gain"
+        evidence = f"from your answers to {gain['checked']} of those {gain['changed']}"
+        return [*sentences, f"{opening}: {_points(gain['difference'], gain['interval'])}, {evidence}."]
     if training["failed"] and not training["kept_step"]:
         return sentences
     before, after = summary["before"], summary["after"]
     sentences.append(
-        f"{_outcome(change['interval'], change['p_value'] < 0.05)}: {before['greedy']:.1%} to {after['greedy']:.1%} on "
-        f"{summary['labelled']} {where}, {_points(change['difference'], change['interval'])}."
+        f"{_outcome(change['interval'], change['p_value'] < 0.05)}: on {summary['labelled']} {where}, the model alone "
+        f"gets {before['greedy']:.1%} right and the trained model {after['greedy']:.1%}, "
+        f"{_points(change['difference'], change['interval'])}."
     )
     if reworded := change.get("from_rewording"):
         sentences.append(f"Of that, {100 * reworded:+.1f} came from spelling or brevity alone.")
-    if "majority" in before:
-        sentences.append(f"Without training, the vote gets {before['majority']:.1%}.")
     return sentences
 
 
@@ -117,10 +161,7 @@ def _checks(checks: Summary) -> list[str]:
         )
     if "accuracy_uncorrected" in checks:
         sentences.append(f"Before your answers, they were {checks['accuracy_uncorrected']:.1%} right.")
-    if gain := checks.get("gain"):
-        opening = _outcome(gain["interval"]) if checks["drawn_by_ttrl"] else "Training's gain"
-        evidence = f"from {gain['checked']} of the {gain['changed']} changed answers"
-        sentences.append(f"{opening}: {_points(gain['difference'], gain['interval'])}, {evidence}.")
+    gain = checks.get("gain")
     if "accuracy" not in checks and not gain and checks["trained_on"]:
         sentences.append("The adapter was trained on them, so they give no accuracy. Check some more in the report.")
     elif "accuracy" not in checks and not gain:
@@ -136,31 +177,38 @@ def _checks(checks: Summary) -> list[str]:
     return sentences
 
 
-def _evaluation(summary: Summary) -> list[str]:
-    metrics = summary["metrics"]
+def _labels(summary: Summary) -> list[str]:
+    """What made them, and how often they are right."""
+    if summary["command"] == "train":
+        before, after, where = summary["before"], summary["after"], f"{summary['scored_on']} questions"
+        name = "majority" if summary["labels_voted"] else "greedy"
+        maker = "the vote of the trained model" if summary["labels_voted"] else "the trained model"
+        figure = f": {after[name]:.1%} right on {summary['labelled']} {where}" if name in after else ""
+        vote = [f"Before training, the vote got {before['majority']:.1%} on the same."] if "majority" in before else []
+        return [f"The labels are from {maker}{figure}.", *vote]
+    metrics, maker = summary["metrics"], labelled_by(summary)
     if not summary["labelled"]:
-        advice = "With no answer key, there is no accuracy: check about 40 answers in the report."
-        found = _checks(summary["checks"]) if "checks" in summary else [advice]
-        return [f"{summary['questions']} answers are in predictions.csv.", *found]
+        unknown = "" if "checks" in summary else " With no answer key, their accuracy is unknown."
+        return [f"The {summary['questions']} labels are from {maker}.{unknown}"]
     name = next(name for name in ("selected", "majority", "greedy") if name in metrics)
-    label = {
-        "selected": f"The {summary['selector']} selector",
-        "majority": "The majority vote",
-        "greedy": "The model" if summary["method"] == "contrastive" else "Greedy decoding",
-    }[name]
-    label = "The wide vote" if "alone" in metrics else label
     low, high = summary["intervals"][name]
     sentences = [
-        f"{label} gets {metrics[name]:.1%} of {summary['labelled']} questions right "
+        f"The labels are from {maker}: {metrics[name]:.1%} right on {summary['labelled']} questions "
         f"(95% interval {low:.1%} to {high:.1%})."
     ]
     if "alone" in metrics:
-        shared = (
-            f", and {metrics['without_neighbours']:.1%} without neighbours" if "without_neighbours" in metrics else ""
-        )
-        sentences.append(f"It gets {metrics['alone']:.1%} from each question's own pool{shared}.")
+        sentences.append(f"The model alone gets {metrics['alone']:.1%} on the same.")
     if len(summary["coverage"]) > 1 and summary["command"] == "eval":
         last = summary["coverage"][-1]
         guessing = f", where blind guessing reaches {last['guessing']:.1%}" if last["guessing"] else ""
         sentences.append(f"pass@{last['k']} is {last['unbiased']:.1%}{guessing}.")
     return sentences
+
+
+def labelled_by(summary: Summary) -> str:
+    """For a run that did not train."""
+    if summary["consult"] != "none" or any(row["voter"].startswith(TEACHER) for row in summary.get("voters", ())):
+        return "the vote"
+    if summary["selector"] != "majority":
+        return f"the {summary['selector']} selector"
+    return "the majority of the model's replies" if "agreement" in summary["metrics"] else "the model alone"

@@ -8,27 +8,20 @@ import numpy
 from scipy.special import softmax
 from scipy.stats import median_abs_deviation
 
-from ttrl.data.types import LABELS, MAX_OPTIONS, OTHERWISE, Question
-from ttrl.rewards.neighbours import (
-    NEAREST,
-    SPREAD,
-    agreement_over_chance,
-    corrected,
-    joined,
-    links_of,
-    nearest,
-    propagate,
-    unit,
-)
+from ttrl.data.types import MAX_OPTIONS, OTHERWISE, Question
+from ttrl.rewards.correction import corrected
+from ttrl.rewards.neighbours import NEAREST, SPREAD, agreement_over_chance, joined, links_of, nearest, propagate, unit
 from ttrl.rewards.vote import Vote
 from ttrl.rewards.weights import by_agreement, by_disputes, weighed_sum
+from ttrl.rollouts.wording import OTHER_WORDINGS
 
 POOL, NAMES, CAPTION, BLANK, NEIGHBOURS = "pool", "names", "caption", "blank", "neighbours"
+WORDINGS = "wordings"
 LOOKS, NONE = " (looks)", " (none)"  # after a voter's name: its vector for the photo, and its score for no listed class
 LEAST_REPEATS = 5  # of a question, for its photos to learn from one another
 LEAST_CAPTIONS = 10  # fewer cannot show whether captions have a bearing on the question
 LEAST_NEIGHBOURHOOD = 40  # among fewer photos, the nearest are too seldom of the same class
-_OWN = (POOL, NAMES, CAPTION, BLANK, NEIGHBOURS)
+_OWN = (POOL, NAMES, CAPTION, BLANK, NEIGHBOURS, WORDINGS)
 _BLANK_IN_PHOTOS = 20  # what the blank picture weighs in a name's baseline
 _BLANK_OF_ITS_OWN = 0.5  # for a question of its own, whose words hold a part of the answer
 _FARTHEST_BASELINE = 0.75  # from the blank's, in standard deviations of the folder's scores
@@ -39,7 +32,7 @@ _LEAST_SAY = 0.15  # the looks of a voter with less weight would overrule a bett
 _LEAST_CORRELATION = 0.3  # below it, captions speak of something other than the question
 _STRANGE = 1.5  # deviations from the folder's median, at which a photo is as likely a stranger as not
 _STEEP = 3.0  # log-odds for each deviation
-_FOLDS = 10
+_REWORDED = len(OTHER_WORDINGS) / (1 + len(OTHER_WORDINGS))
 Said = Mapping[str, numpy.ndarray]  # of one question, by voter
 Tables = dict[str, numpy.ndarray]  # by voter: a row for each question, and minus infinity where it has no such option
 
@@ -49,11 +42,12 @@ def combine(
 ) -> dict[str, Vote]:
     """The user's `answers` correct the other photos. An answered photo's own vote is cross-validated."""
     voted = [question for question in questions if POOL in said.get(question.id, ())]
-    groups, votes = defaultdict(list), dict[str, Vote]()
+    groups, votes = defaultdict[tuple[str, frozenset[str]], list[Question]](list), dict[str, Vote]()
     alone: dict[frozenset[str], list[Question]] = defaultdict(list)
     has_others = any(voter not in _OWN for one in said.values() for voter in one)
     for question in voted:
-        groups[question.text, frozenset(said[question.id]) & set(_OWN)].append(question)
+        voters = frozenset(said[question.id]) & set(_OWN)
+        (alone[voters | {"open"}] if question.proposed else groups[question.text, voters]).append(question)
     for (_, voters), group in groups.items():
         # A teacher is judged better on all the questions than on a handful.
         least = LEAST_NEIGHBOURHOOD if has_others and not group[0].otherwise else LEAST_REPEATS
@@ -72,10 +66,21 @@ def _each_on_its_own(questions: Sequence[Question], said: Sequence[Said]) -> dic
     tables = _tables(said, columns)
     if BLANK in tables:
         tables[NAMES if NAMES in tables else POOL] -= _BLANK_OF_ITS_OWN * numpy.nan_to_num(tables[BLANK], neginf=0)
-    tables = {voter: table for voter, table in tables.items() if voter != BLANK}
-    weights = by_agreement(tables, [voter for voter in tables if voter in _OWN])
-    shares = softmax(weighed_sum(tables, weights), axis=1)
+    weighed = {voter: table for voter, table in _with_wordings(tables).items() if voter != BLANK}
+    weights = by_agreement(weighed, [voter for voter in weighed if voter in _OWN])
+    shares, named = softmax(weighed_sum(weighed, weights), axis=1), NAMES if NAMES in tables else POOL
+    if WORDINGS in tables:
+        weights |= {named: (1 - _REWORDED) * weights[named], WORDINGS: _REWORDED * weights[named]}
+    if questions[0].proposed:  # the rest is the model's chance of giving none of the candidates
+        shares *= numpy.exp(weighed[POOL]).sum(1, keepdims=True).clip(1e-6, 1)
     return _votes(questions, said, columns, shares, shares, tables, weights)
+
+
+def _with_wordings(tables: Tables) -> Tables:
+    """Each wording counts as much as the run's own."""
+    named = NAMES if NAMES in tables else POOL
+    mean = {named: (1 - _REWORDED) * tables[named] + _REWORDED * tables[WORDINGS]} if WORDINGS in tables else {}
+    return {voter: table for voter, table in (tables | mean).items() if voter != WORDINGS}
 
 
 def _on_one_question(
@@ -120,8 +125,6 @@ def _on_one_question(
     if not known:
         return votes
     shares = corrected(scores, features, links, known)
-    for fold in (list(known)[start::_FOLDS] for start in range(min(_FOLDS, len(known)))):
-        shares[fold] = corrected(scores, features, links, {r: known[r] for r in known.keys() - fold})[fold]
     taught = _votes(questions, said, columns, shares, first, tables, weights)
     return {name: replace(vote, uncorrected=votes[name].winner) for name, vote in taught.items()}
 
@@ -133,7 +136,7 @@ def _names(questions: Sequence[Question]) -> list[str]:
 def _tables(said: Sequence[Said], columns: Sequence[numpy.ndarray]) -> Tables:
     """Options of the same text share a column. Where a voter said nothing, its row is flat."""
     voters = dict.fromkeys(v for one in said for v in one if v != NEIGHBOURS and not v.endswith((LOOKS, NONE)))
-    shape = len(said), max(map(max, columns)) + 1
+    shape = len(said), max(1, *map(max, columns)) + 1
     tables = {voter: numpy.full(shape, -numpy.inf, "float32") for voter in voters}
     for voter, table in tables.items():
         for row, one, own in zip(table, said, columns, strict=True):
@@ -168,19 +171,26 @@ def _votes(
         places, values = places[order], shares[row, places[order]]
         voters = [voter for voter in tables if voter in said[row] or voter == NEIGHBOURS]
         scores = {voter: numpy.append(tables[voter][row], -numpy.inf)[places] for voter in voters}
-        candidates = [LABELS[at] if at < MAX_OPTIONS else OTHERWISE for at in options[order]]
-        votes[question.id] = Vote(candidates, values / values.sum(), scores, weights, first[row, places])
+        candidates = [question.letters[at] if at < MAX_OPTIONS else OTHERWISE for at in options[order]]
+        votes[question.id] = Vote(
+            candidates, values / (1 if question.proposed else values.sum()), scores, weights, first[row, places]
+        )
     return votes
 
 
 def own_scores(tables: Tables, with_baseline: bool = True) -> tuple[numpy.ndarray, dict[str, float]]:
     """What the model itself says, and each voter's part. Its likelihoods of the names are calibrated together."""
     named = NAMES if NAMES in tables else POOL
-    total, parts = tables[named] - numpy.nan_to_num(tables.get(BLANK, 0), neginf=0), {POOL: 1.0, named: 1.0}
+    total, parts = (
+        _with_wordings(tables)[named] - numpy.nan_to_num(tables.get(BLANK, 0), neginf=0),
+        {POOL: 1.0, named: 1.0},
+    )
     if CAPTION in tables:
         counts = not with_baseline or (len(total) >= LEAST_CAPTIONS and _go_together(total, tables[CAPTION]))
         total = (total + tables[CAPTION]) / 2 if counts else total
         parts |= {named: 1 - counts / 2, CAPTION: counts / 2}
+    if WORDINGS in tables:
+        parts |= {named: (1 - _REWORDED) * parts[named], WORDINGS: _REWORDED * parts[named]}
     if BLANK in tables and with_baseline:
         total = less_baseline(total)
     return total + tables[POOL] if named == NAMES else total, parts

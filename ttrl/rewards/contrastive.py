@@ -74,12 +74,14 @@ class Contrastive:
             scores = (scale * tables[tuple(names)] @ look + float(0 if bias is None else bias)).numpy()
             none = scores[len(names) :].max(initial=_NO_MATCH - 100, keepdims=True) - _MARGIN
             none = none if bias is None else (none + _NO_MATCH) / 2
-            results.append(Contrast(scores[: len(names)], look.numpy(), none) if len(images) else None)
+            results.append(
+                Contrast(scores[: len(names)], look.numpy(), none if anything else None) if len(images) else None
+            )
         return results
 
     def _images(self, question: Question) -> list[Image.Image]:
         try:
-            return [] if question.id in self._lost else [image.load(_PIXELS, rough=True) for image in question.images]
+            return [] if question.id in self._lost else [image.load(_PIXELS) for image in question.images]
         except UnreadableImage as error:
             self._lost[question.id] = str(error)
             return []

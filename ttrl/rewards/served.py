@@ -20,6 +20,7 @@ from ttrl.data.images import Picture, UnreadableImage
 from ttrl.data.types import MAX_NAME_CHARACTERS, NONE_OF_THESE, Question
 from ttrl.predictions import name_of, option_named
 from ttrl.rewards.voters import Candidates
+from ttrl.rollouts.policy import read_reply
 from ttrl.rollouts.vllm import client_for
 from ttrl.rollouts.wording import Wording, spoken, suits_names
 
@@ -59,7 +60,7 @@ class ServedVoter:
         except UnreadableImage as error:
             self._lost[question.id] = str(error)
             return None
-        by_name = suits_names(question)
+        by_name = bool(question.choices) and suits_names(question)
         names = "; ".join(map(spoken, [*question.choices, *[NONE_OF_THESE] * bool(question.otherwise)]))
         text = (
             f"{question.text}\nReply with exactly one of these: {names}."
@@ -70,6 +71,8 @@ class ServedVoter:
         reply = visible_text(
             self._complete({"model": self._model, "messages": [message], "temperature": 0, "max_tokens": 512})
         )
+        if not question.choices:
+            return read_reply(Wording(), question, reply, 0, False)
         return reply and _option_in(question, reply) or None
 
     def _complete(self, body: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from ttrl.answers.equality import group_answers
+from ttrl.answers.equality import group_answers, same_answer
 from ttrl.predictions import decision
 from ttrl.rollouts.types import Rollout
 
@@ -45,7 +45,10 @@ class Vote:
         return dict(zip(self.candidates, map(float, self.values), strict=True))
 
     def candidate(self, answer: str | None) -> str | None:
-        return answer and self.spelling.get(answer, answer)
+        """The one that `answer` equals, if any does."""
+        if not answer or (known := self.spelling.get(answer, answer)) in self.candidates:
+            return answer and known
+        return next((one for one in self.candidates if same_answer(one, answer)), answer)
 
     def parts(self) -> dict[str, Any]:
         """For its row of predictions.jsonl: each voter's choice and weight."""

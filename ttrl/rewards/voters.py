@@ -2,9 +2,11 @@
 
 import base64
 import copy
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -12,9 +14,9 @@ from scipy.special import log_softmax
 
 from ttrl.data.types import OTHERWISE, Question
 from ttrl.errors import UserError
-from ttrl.journal import EVIDENCE, Batches, Row, Work
+from ttrl.journal import EVIDENCE, Batches, Journal, Row, Work
 from ttrl.models.paths import STANDARD, LayerPath
-from ttrl.models.prompts import plain_picture
+from ttrl.models.prompts import Chat, plain_picture
 from ttrl.plugins import declares, traits_of
 from ttrl.predictions import option_named
 from ttrl.processes import from_main
@@ -29,13 +31,24 @@ from ttrl.rewards.combine import (
     NEIGHBOURS,
     NONE,
     POOL,
+    WORDINGS,
     Said,
     combine,
 )
+from ttrl.rewards.proposals import CANDIDATES, Proposals
 from ttrl.rewards.vote import Vote, majority_vote
 from ttrl.rollouts.policy import Policy
-from ttrl.rollouts.types import Rollout
-from ttrl.rollouts.wording import BY_NAME, OptionPrompt, Wording, caption_prompt, option_prompt, suits_names
+from ttrl.rollouts.types import Rollout, Variant
+from ttrl.rollouts.wording import (
+    BY_NAME,
+    OTHER_WORDINGS,
+    OptionPrompt,
+    Wording,
+    caption_prompt,
+    named_prompt,
+    option_prompt,
+    suits_names,
+)
 
 Scores = Iterable[Any]  # for each question: its candidates' log-scores, or one answer, or None where it cannot help
 TEACHER, SURVEY, AFTER, EVALUATION = "teacher", "survey", "after", "eval"  # phases of evidence.jsonl
@@ -53,12 +66,13 @@ class Contrast(NamedTuple):
 
     scores: numpy.ndarray
     looks: numpy.ndarray
-    none: numpy.ndarray  # one score, for no listed class
+    none: numpy.ndarray | None  # one score, for no listed class
 
 
 @dataclass(frozen=True)
 class VoterTraits:
     applies: Callable[["Panel", Question], bool] = lambda panel, question: True  # judged before any model is loaded
+    on_open: bool = True  # it scores the candidates of open questions too
     needs: str | None = None  # of the engine's `Offers`
     takes_panel: bool = False  # as a third argument. Its `policy` is the model
 
@@ -74,20 +88,26 @@ class Panel:
     def __init__(self, voters: Mapping[str, Voter], wording: Wording, questions: Sequence[Question]) -> None:
         self.voters, self.wording = voters, wording
         self.repeats = Counter(question.text for question in questions if question.images and question.choices)
+        self.has_open = any(question.is_open for question in questions)
         self.pools: dict[str, Sequence[Rollout]] = {}
         self._blanks: dict[object, dict[object, float]] = {}
+        self._proposals: Proposals | None = None
 
     def asks(self, name: str, question: Question) -> bool:
-        is_seated = name in self.voters and bool(question.choices)
-        return is_seated and traits_of(self.voters[name], VoterTraits).applies(self, question)
+        traits = traits_of(self.voters[name], VoterTraits) if name in self.voters else None
+        return bool(traits and (traits.on_open or not question.is_open) and traits.applies(self, question))
 
     def used(self, questions: Sequence[Question]) -> list[str]:
         return [name for name in self.voters if any(self.asks(name, question) for question in questions)]
 
-    def on(self, policy: Policy) -> "Panel":
-        """It remembers the blank pictures, so seat it anew when the weights change."""
+    def on(self, policy: Policy, journal: Journal | None = None) -> "Panel":
+        """It remembers the blank pictures, so seat it anew when the weights change.
+
+        Open questions are voted on only with a `journal`, which has what was proposed so far.
+        """
         seated = copy.copy(self)
         seated.policy, seated._blanks = policy, {}
+        seated._proposals = Proposals.of(journal) if journal and self.has_open and self.wording.opens else None
         return seated
 
     def hear(self, questions: Sequence[Question], draw: Draw) -> dict[str, dict[str, numpy.ndarray]]:
@@ -95,18 +115,31 @@ class Panel:
 
         The voters' results are read only after that, so one pass over an image serves them all.
         """
-        asked = {name: [question for question in questions if self.asks(name, question)] for name in self.voters}
+        draw = functools.cache(draw)
+        if self._proposals:
+            chats = _reworded if WORDINGS in self.voters else lambda *_: []
+            questions = self._proposals.gather(self.policy, questions, partial(chats, self), draw)
+        asked = {name: [q for q in questions if q.choices and self.asks(name, q)] for name in self.voters}
         scores = {name: self._ask(name, some) for name, some in asked.items() if some}
         self.pools = dict(zip((question.id for question in questions), draw(), strict=True))
+        if self._proposals and self.wording.is_direct:  # its paths score the candidates, as they would options
+            ranked = [question for question in questions if question.proposed]
+            variants = [[Variant(path) for path in self.paths(question)] for question in ranked]
+            self.pools |= zip((question.id for question in ranked), self.policy.sample(ranked, variants), strict=True)
         said = {q.id: {POOL: self._pool(q)} for q in questions if q.choices and self.pools[q.id]}
         for name, given in scores.items():
-            for question, values in zip(asked[name], as_said(name, asked[name], given), strict=True):
-                said.get(question.id, {}).update(values)
+            for question, row in zip(asked[name], one_for_each(name, asked[name], given), strict=True):
+                said.get(question.id, {}).update(as_said(name, question, row))
         return said
 
     def poll(self, phase: str, questions: Sequence[Question], draw: Draw) -> list[Row]:
-        said = self.hear(questions, draw)
-        return [evidence_row(question, phase, said.get(question.id, {})) for question in questions]
+        said, found = self.hear(questions, draw), self._proposals.candidates if self._proposals else {}
+        rows = (evidence_row(question, phase, said.get(question.id, {})) for question in questions)
+        return [row | ({CANDIDATES: found[name]} if (name := row["question_id"]) in found else {}) for row in rows]
+
+    def paths(self, question: Question) -> list[LayerPath]:
+        pool = self.pools[question.id]
+        return list(dict.fromkeys(rollout.request.path for rollout in pool if rollout.request)) or [STANDARD]
 
     def _ask(self, name: str, questions: Sequence[Question]) -> Scores:
         function = self.voters[name]
@@ -118,8 +151,9 @@ class Panel:
         pool = self.pools[question.id]
         ranked = numpy.array(list({(r.path, r.shift): r.option_logprobs for r in pool if r.option_logprobs}.values()))
         if not len(ranked):
-            shares = majority_vote(pool).shares
-            return numpy.log([shares.get(letter, 0.0) + _UNSEEN / len(pool) for letter in question.letters])
+            vote = majority_vote(pool)
+            shares = [vote.shares.get(vote.candidate(letter) or "", 0.0) for letter in question.letters]
+            return numpy.log(numpy.add(shares, _UNSEEN / len(pool)))
         # A mean of logarithms: over the orders, a liking for one position then cancels.
         return (ranked if self.wording.by_name(question) else log_softmax(ranked, axis=1)).mean(0)
 
@@ -138,19 +172,19 @@ class Panel:
         return numpy.mean([[values[option] for option in options] for values in known], axis=0)
 
 
-def as_said(name: str, questions: Sequence[Question], given: Scores) -> list[dict[str, numpy.ndarray]]:
+def one_for_each(name: str, questions: Sequence[Question], given: Scores) -> list[Any]:
     rows = list(given) if isinstance(given, Iterable) else []
     if len(rows) != len(questions):
         raise UserError(f"The voter {name} must give scores, or None, for each of {len(questions)} questions.")
-    return [_as_said(name, question, row) for question, row in zip(questions, rows, strict=True)]
+    return rows
 
 
-def _as_said(name: str, question: Question, row: Any) -> dict[str, numpy.ndarray]:
+def as_said(name: str, question: Question, row: Any) -> dict[str, numpy.ndarray]:
     if isinstance(row, Contrast):
-        return {name: row.scores, name + LOOKS: row.looks, name + NONE: row.none}
+        return {name: row.scores, name + LOOKS: row.looks} | ({} if row.none is None else {name + NONE: row.none})
     if isinstance(row, str):
         letter = option_named(question, row)
-        lead = numpy.log(_ODDS_ON_AN_ANSWER * (len(question.choices) - 1))
+        lead = numpy.log(_ODDS_ON_AN_ANSWER * max(1, len(question.choices) - 1))
         if letter == OTHERWISE and question.otherwise:
             return {name: numpy.zeros(len(question.choices)), name + NONE: numpy.array([lead])}
         row = lead * numpy.equal(question.letters, letter) if letter and letter != OTHERWISE else None
@@ -175,12 +209,14 @@ def conclude(
 ) -> dict[str, Vote]:
     """The vote of these `phases` of a run. The teachers, which are asked once, have their say in each."""
     said: dict[str, dict[str, numpy.ndarray]] = defaultdict(dict)
+    proposals = Proposals()
     for row in evidence if phases else ():
+        proposals.note(row)
         if row["phase"] in phases or row["phase"].startswith(TEACHER):
             said[row["question_id"]] |= {
                 v: numpy.frombuffer(base64.b64decode(t), "<f4") for v, t in row["said"].items()
             }
-    return combine(questions, said, answers)
+    return combine(list(map(proposals.closed, questions)), said, answers)
 
 
 def hold_vote(
@@ -193,6 +229,7 @@ def hold_vote(
 ) -> list[dict[str, Vote]]:
     """Gathers what the voters say, saving as it goes, and concludes a vote for each of `phases`."""
     batches.run(counter, questions, poll)
+    batches.ask_teachers()
     return from_main(lambda: [conclude(questions, batches.journal.read(EVIDENCE), some, answers) for some in phases])
 
 
@@ -206,7 +243,7 @@ def _is_lettered(panel: Panel, question: Question) -> bool:
     return bool(question.images) and not panel.wording.by_name(question) and suits_names(question)
 
 
-@voter(applies=_is_lettered, needs="ranks", takes_panel=True)
+@voter(on_open=False, applies=_is_lettered, needs="ranks", takes_panel=True)
 def names(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
     """Each option as the whole reply, for a question that is asked by letter."""
     results = [panel.policy.rank(question, _by_name(panel, question)) for question in questions]
@@ -218,7 +255,7 @@ def _has_captions(panel: Panel, question: Question) -> bool:
     return bool(question.images) and has_names and panel.repeats[question.text] >= LEAST_CAPTIONS
 
 
-@voter(applies=_has_captions, needs="ranks", takes_panel=True)
+@voter(on_open=False, applies=_has_captions, needs="ranks", takes_panel=True)
 def caption(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
     """Each option as the subject of a caption, less the same on blank pictures."""
     prompts = {q: caption_prompt(panel.policy.engine.prompter, q, panel.wording.system) for q in questions}
@@ -232,23 +269,41 @@ def _has_a_blank(panel: Panel, question: Question) -> bool:
     return bool(question.images) and (panel.asks(NAMES, question) or (panel.wording.by_name(question) and is_repeated))
 
 
-@voter(applies=_has_a_blank, needs="ranks", takes_panel=True)
+@voter(on_open=False, applies=_has_a_blank, needs="ranks", takes_panel=True)
 def blank(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
     """What each name scores without the picture, which is taken out: contextual calibration."""
     for question in questions:
-        pool = [] if panel.asks(NAMES, question) else panel.pools[question.id]
-        paths = list(dict.fromkeys(rollout.request.path for rollout in pool if rollout.request))
-        yield panel.on_blanks(question, _by_name(panel, question), paths or [STANDARD])
+        paths = [STANDARD] if panel.asks(NAMES, question) else panel.paths(question)
+        yield panel.on_blanks(question, _by_name(panel, question), paths)
 
 
 def _has_neighbours(panel: Panel, question: Question) -> bool:
     return bool(question.images) and suits_names(question) and panel.repeats[question.text] >= LEAST_NEIGHBOURHOOD
 
 
-@voter(applies=_has_neighbours, needs="embeds", takes_panel=True)
+@voter(on_open=False, applies=_has_neighbours, needs="embeds", takes_panel=True)
 def neighbours(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
     """How each photo looks to the vision tower, for label propagation."""
     return map(panel.policy.engine.embed, questions)
 
 
-VOTERS: dict[str, Voter] = {NAMES: names, CAPTION: caption, BLANK: blank, NEIGHBOURS: neighbours}
+def _reworded(panel: Panel, question: Question) -> list[Chat]:
+    chats = (
+        replace(BY_NAME, instruction=line, system=panel.wording.system).chat(question) for line, _ in OTHER_WORDINGS
+    )
+    return [replace(chat, prefill=cue) for chat, (_, cue) in zip(chats, OTHER_WORDINGS, strict=True)]
+
+
+def _can_be_reworded(panel: Panel, question: Question) -> bool:
+    return question.is_open or (not panel.has_open and suits_names(question))
+
+
+@voter(applies=_can_be_reworded, needs="ranks", takes_panel=True)
+def wordings(questions: Sequence[Question], candidates: Candidates, panel: Panel) -> Scores:
+    """Each candidate as the whole reply, with the question put in other ways."""
+    rank, prompter = panel.policy.rank, panel.policy.engine.prompter
+    results = [[rank(q, named_prompt(prompter, chat, q)) for chat in _reworded(panel, q)] for q in questions]
+    return (numpy.mean([result() for result in some], axis=0) for some in results)
+
+
+VOTERS: dict[str, Voter] = {NAMES: names, CAPTION: caption, BLANK: blank, NEIGHBOURS: neighbours, WORDINGS: wordings}

@@ -6,7 +6,7 @@ import numpy
 from scipy import optimize
 from scipy.special import expit, log_softmax, logsumexp, softmax
 
-from ttrl.rewards.neighbours import joined, leads, nearest, surest
+from ttrl.rewards.neighbours import joined, nearest
 
 _LEAST = 0.03  # a voter that shows nothing still breaks a tie
 _TRUST = 3.0  # the odds on a voter that the user brought, before the data has spoken
@@ -124,3 +124,17 @@ def _likeliest(tables: Mapping[str, numpy.ndarray], own: Sequence[str]) -> dict[
     start = [float(voter in own) for voter in tables]  # from an equal start, the louder of two would silence the other
     best = optimize.minimize(loss, start, jac=True, bounds=[(1e-3, 5)] * len(tables)).x
     return dict(zip(tables, best.round(4).tolist(), strict=True))
+
+
+def surest(scores: numpy.ndarray, one_in: int) -> numpy.ndarray:
+    """The rows with the widest lead, for each label: the surest of all may be of one easy class."""
+    order = numpy.argsort(-leads(scores), kind="stable")
+    labels = scores.argmax(1)[order]
+    return numpy.concatenate([(r := order[labels == one])[: -(-len(r) // one_in)] for one in numpy.unique(labels)])
+
+
+def leads(scores: numpy.ndarray) -> numpy.ndarray:
+    """Of the best option over the second. It is 0 only for a flat row."""
+    ordered = numpy.sort(scores, axis=1)
+    spread = ordered[:, -1] - numpy.where(numpy.isfinite(scores), scores, numpy.inf).min(1)
+    return numpy.nan_to_num(ordered[:, -1] - ordered[:, -2], posinf=0) + 1e-6 * (spread > 0)

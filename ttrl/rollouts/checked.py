@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy
 from scipy.special import softmax
@@ -31,14 +31,37 @@ class Ledger:
         return {unit: spent[unit] for unit in UNITS}
 
 
+class _Later(Generic[_Job, _Result]):
+    """All the jobs that are waiting run together when the first result is wanted, so each photo is prefilled once."""
+
+    def __init__(self, run: Callable[[Sequence[_Job]], Sequence[_Result]]) -> None:
+        self._run: Callable[[Sequence[_Job]], Sequence[_Result]] = run
+        self._waiting: dict[Hashable, tuple[_Job, list[_Result]]] = {}
+
+    def __call__(self, job: _Job) -> Callable[[], _Result]:
+        _, result = self._waiting.setdefault(job if isinstance(job, Ranking) else object(), (job, []))
+
+        def get() -> _Result:
+            if not result:
+                (jobs, places), self._waiting = zip(*self._waiting.values(), strict=True), {}
+                for place, value in zip(places, self._run(jobs), strict=True):
+                    place.append(value)
+            return result[0]
+
+        return get
+
+
 class CheckedEngine:
     def __init__(self, engine: Engine, ledger: Ledger | None = None) -> None:
         self._engine: Any = engine
         self.ledger, self.prompter, self.offers = ledger or Ledger(), engine.prompter, offers_of(engine)
         self.lost = self.ledger.lost
-        self._waiting: dict[Ranking, list[float]] = {}
+        self.generate_later, self.rank_later = _Later(self._generate), _Later(self.rank)
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        return [reply() for reply in list(map(self.generate_later, requests))]
+
+    def _generate(self, requests: Sequence[Request]) -> list[Reply]:
         ranked = [request for request in requests if request.allowed and self.offers.ranks]
         written = [request for request in requests if not (request.allowed and self.offers.ranks)]
         choices = iter(self._choose(ranked))
@@ -66,25 +89,19 @@ class CheckedEngine:
             self._charge(ranking, 0, values)
         return list(results)
 
-    def rank_later(self, ranking: Ranking) -> Callable[[], Sequence[float]]:
-        """All that is asked so is ranked together when the first result is wanted, so each image is read once."""
-        result = self._waiting.setdefault(ranking, [])
-
-        def get() -> Sequence[float]:
-            if not result:
-                waiting, self._waiting = self._waiting, {}
-                rankings = sorted(waiting, key=lambda one: one.question_id)
-                for one, values in zip(rankings, self.rank(rankings), strict=True):
-                    waiting[one] += values
-            return result
-
-        return get
+    def expect(self, questions: Iterable[Question]) -> None:
+        """An engine may then read their pictures ahead."""
+        if hasattr(self._engine, "expect"):
+            self._engine.expect(
+                image for question in questions if question.id not in self.lost for image in question.images
+            )
 
     def embed(self, question: Question) -> numpy.ndarray | None:
         if not (self.offers.embeds and question.images) or question.id in self.lost:
             return None
         try:
-            return numpy.mean([self._engine.embed(image) for image in question.images], axis=0)
+            looks = [self._engine.embed(image) for image in question.images]
+            return None if looks[0] is None else numpy.mean(looks, axis=0)
         except UnreadableImage as error:
             self.lost[question.id] = str(error)
             return None

@@ -22,7 +22,9 @@ Repair = Literal["every", "all-unreadable", "none"]
 _TOKENS_FOR_AN_ANSWER = 32
 
 
-def read_reply(question: Question, text: str, shift: int, truncated: bool, reader: Reader | None = None) -> str | None:
+def read_reply(
+    wording: Wording, question: Question, text: str, shift: int, truncated: bool, reader: Reader | None = None
+) -> str | None:
     """The answer in `text`, with a letter moved back to the question's own option order."""
     choices = question.rotated(shift).choices or None
     if reader:
@@ -30,7 +32,7 @@ def read_reply(question: Question, text: str, shift: int, truncated: bool, reade
     else:
         answer = extract_answer(text, choices, question.kind, truncated=truncated, question=question.text)
     if not question.choices:
-        return answer or None
+        return answer if answer and (reader or not wording.is_echo(question, answer)) else None
     return unrotate(question, answer, shift) if answer and answer in question.letters else None
 
 
@@ -64,7 +66,7 @@ class Policy:
         return Rollout(
             question.id,
             text,
-            read_reply(question, text, shift, reply.truncated, self.reader),
+            read_reply(self.wording, question, text, shift, reply.truncated, self.reader),
             path=str(request.path),
             shift=shift,
             logprob=reply.logprob,
@@ -164,7 +166,8 @@ def repair(
 def _forced_answer(policy: Policy, question: Question, reply: Reply, shift: int) -> str | None:
     if question.choices:
         return unrotate(question, reply.text, shift)
-    return read_reply(question, f"{ANSWER_CUE} {reply.text.strip()}", 0, reply.truncated, policy.reader)
+    text = f"{ANSWER_CUE} {reply.text.strip()}"
+    return read_reply(policy.wording, question, text, 0, reply.truncated, policy.reader)
 
 
 def _forcing_request(question: Question, rollout: Rollout, request: Request) -> Request:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ttrl.models.decode import DecodeBatch
 from ttrl.models.load import LoadedModel
+from ttrl.models.own_forward import OwnBatch
 from ttrl.rollouts.types import Reply, Request
-
-GPU_STEPS_BETWEEN_CHECKS = 8  # asking which rows have ended makes the host wait for the device
 
 
 class TokenPicker:
@@ -61,9 +60,10 @@ def measure(logits: Tensor, tokens: Tensor) -> Tensor:
     return torch.stack([logprobs.gather(1, tokens[:, None])[:, 0], certainty], dim=1)
 
 
-def decode(model: LoadedModel, batch: DecodeBatch, requests: Sequence[Request], check_every: int) -> list[Reply]:
-    device, vocabulary = model.decoder.device, batch.logits.shape[-1]
-    picker = TokenPicker(requests, [token for token in model.prompter.placeholder_ids if token < vocabulary], device)
+def decode(
+    model: LoadedModel, batch: DecodeBatch | OwnBatch, requests: Sequence[Request], check_every: int
+) -> list[Reply]:
+    picker = TokenPicker(requests, model.prompter.placeholder_ids, device := model.decoder.device)
     limits = torch.tensor([request.max_new_tokens for request in requests], device=device)
     steps = max(request.max_new_tokens for request in requests)
     tokens = torch.zeros(len(requests), steps, dtype=torch.long, device=device)

@@ -6,10 +6,13 @@ import io
 import os
 import secrets
 import shlex
+import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,10 +26,13 @@ from ttrl.models.paths import STANDARD
 from ttrl.models.prompts import Chat, Prompter
 from ttrl.rollouts.types import Offers, Ranking, Reply, Request
 from ttrl.rollouts.vllm_server import server_flags, survives_template
+from ttrl.rollouts.wording import TokenIds
 
 IN_FLIGHT = 128
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 _SECONDS_FOR_A_REPLY = 1800
+_MOST_TOKEN_IDS = 128  # whose log-probabilities one request may ask for
+_COMPLETIONS = "/v1/chat/completions"
 
 
 def client_for(url: str, key: str | None, **options: Any) -> httpx.Client:
@@ -55,6 +61,7 @@ class VllmEngine:
         self._client = client_for(url.rstrip("/").removesuffix("/v1"), os.environ.get("VLLM_API_KEY"), **options)
         self._url = self._client.base_url.copy_with(userinfo=b"", query=None)  # fit to be shown
         self._images: LRUCache[str, str] = LRUCache(256 << 20, len)
+        self._lock = threading.Condition()
         self._adapter: str | None = None
         self._base = self._find_model(model_name)
 
@@ -82,42 +89,72 @@ class VllmEngine:
         self._client.close()
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
-        responses = self._complete_all([self._body(request) for request in requests])
+        responses = self._in_flight(lambda request: self._complete(self._body(request)), requests)
         return [self._replies(request, response)[0] for request, response in zip(requests, responses, strict=True)]
 
     def rank(self, rankings: Sequence[Ranking]) -> list[list[float]]:
-        """A request for each name: it is scored as the end of the prompt, and its endings as the next token."""
-        jobs: list[tuple[int, tuple[int, ...], list[int]]] = []
+        """A request for each fork of the replies, which asks only for the next token and so hits the prefix cache."""
+        asked: dict[tuple[int, TokenIds], dict[int, None]] = defaultdict(dict)
         for number, ranking in enumerate(rankings):
-            endings: dict[tuple[int, ...], list[int]] = {}
-            for reply in dict.fromkeys(ranking.replies):
-                endings.setdefault(reply[:-1], []).append(reply[-1])
-            jobs += [(number, stem, tokens) for stem, tokens in endings.items()]
-        values: dict[tuple[int, tuple[int, ...]], float] = {}
-        for start in range(0, len(jobs), IN_FLIGHT):
-            some = jobs[start : start + IN_FLIGHT]
-            bodies = [self._ranking_body(rankings[number], stem, tokens) for number, stem, tokens in some]
-            for (number, stem, tokens), response in zip(some, self._complete_all(bodies), strict=True):
-                ranking = rankings[number]
-                self._check_prompt(ranking.question_id, ranking.chat, response.get("prompt_token_ids"), stem)
-                scored = zip(stem[::-1], reversed(response.get("prompt_logprobs") or []), strict=False)
-                known = [entry[str(token)]["logprob"] for token, entry in scored]
-                if len(known) < len(stem):
-                    raise UserError("The server gave no prompt_logprobs, so it cannot rank names. Use --ask letters.")
-                following = _logprobs_of(tokens, response["choices"][0]["logprobs"]["content"][0])
-                values |= {(number, (*stem, t)): sum(known) + value for t, value in zip(tokens, following, strict=True)}
-        return [[values[number, reply] for reply in ranking.replies] for number, ranking in enumerate(rankings)]
+            for reply in ranking.replies:
+                for at, token in enumerate(reply):
+                    asked[number, reply[:at]][token] = None
+        jobs = [
+            (number, stem, list(tokens)[start : start + _MOST_TOKEN_IDS])
+            for (number, stem), tokens in asked.items()
+            for start in range(0, len(tokens), _MOST_TOKEN_IDS)
+            if self._can_be_sent(rankings[number].chat, stem)
+        ]
+        values: dict[tuple[int, TokenIds], float] = {}
+        # The prompts go first, with their pictures. The server then knows those, and has their keys.
+        for wave in ([job for job in jobs if not job[1]], [job for job in jobs if job[1]]):
+            for found in self._in_flight(partial(self._next_tokens, rankings), wave):
+                values |= found
+        try:
+            return [
+                [sum(values[number, reply[: at + 1]] for at in range(len(reply))) for reply in ranking.replies]
+                for number, ranking in enumerate(rankings)
+            ]
+        except KeyError:
+            raise UserError("The server cannot be sent these names token by token. Use --ask letters.") from None
 
-    def _ranking_body(self, ranking: Ranking, stem: tuple[int, ...], tokens: list[int]) -> dict[str, Any]:
-        name = self.prompter.tokenizer.decode(stem, clean_up_tokenization_spaces=False)
-        chat = replace(ranking.chat, prefill=ranking.chat.prefill + name)
-        body = self._body(Request(ranking.question_id, chat, 1, path=ranking.path)) | _asking_for(tokens)
-        return body | ({"prompt_logprobs": 0} if stem else {})
+    def _can_be_sent(self, chat: Chat, stem: TokenIds) -> bool:
+        """A prompt goes as text, which cannot end inside a character."""
+        return not stem or self.prompter.continuation(chat, self._text_of(stem).removeprefix(" ")) == stem
 
-    def _complete_all(self, bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _text_of(self, stem: TokenIds) -> str:
+        return self.prompter.tokenizer.decode(stem, clean_up_tokenization_spaces=False)
+
+    def _next_tokens(
+        self, rankings: Sequence[Ranking], job: tuple[int, TokenIds, list[int]]
+    ) -> dict[tuple[int, TokenIds], float]:
+        (number, stem, tokens), ranking = job, rankings[job[0]]
+        chat = replace(ranking.chat, prefill=(ranking.chat.prefill + self._text_of(stem)).lstrip(" "))
+        request, more = Request(ranking.question_id, chat, 1, path=ranking.path), _asking_for(tokens)
+        if stem and not self._can_be_sent(ranking.chat, stem[:-1]):  # this costs a whole prefill
+            more["prompt_logprobs"] = 0
+        response = stem and chat.images and self._without_pictures(self._body(request, uploads=False) | more)
+        response = response or self._complete(self._body(request) | more)
+        self._check_prompt(ranking.question_id, ranking.chat, response.get("prompt_token_ids"), stem)
+        following = _logprobs_of(tokens, response["choices"][0]["logprobs"]["content"][0])
+        found = {(number, (*stem, token)): value for token, value in zip(tokens, following, strict=True)}
+        for length, entry in zip(
+            range(len(stem), 0, -1), reversed(response.get("prompt_logprobs") or []), strict=False
+        ):
+            found[number, stem[:length]] = entry[str(stem[length - 1])]["logprob"]
+        return found
+
+    def _without_pictures(self, body: dict[str, Any]) -> dict[str, Any] | None:
+        """None if the server has let go of them."""
+        with contextlib.suppress(httpx.TransportError):
+            if (response := self._client.post(_COMPLETIONS, json=body)).is_success:
+                return response.json()
+        return None
+
+    def _in_flight(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
         threads = ThreadPoolExecutor(IN_FLIGHT)
         try:
-            return list(threads.map(self._complete, bodies))
+            return list(threads.map(work, jobs))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
@@ -125,15 +162,19 @@ class VllmEngine:
         return self._replies(request, self._complete(self._body(request) | {"use_beam_search": True, "n": width}))
 
     def _complete(self, body: dict[str, Any]) -> dict[str, Any]:
-        return self._call("POST", "/v1/chat/completions", body).json()
+        return self._call("POST", _COMPLETIONS, body).json()
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _body(self, request: Request, uploads: bool = True) -> dict[str, Any]:
         if request.path != STANDARD:
             raise UserError("vLLM cannot reuse layers. Use --engine transformers.")
         chat, prompter = request.chat, self.prompter
         messages = prompter.messages(chat)
         if chat.images:
-            parts = [{"type": "image_url", "image_url": {"url": self._data_url(image)}} for image in chat.images]
+            parts = [
+                {"type": "image_url", "uuid": f"{image.digest}-{prompter.max_pixels}"}
+                | {"image_url": {"url": self._data_url(image)} if uploads else None}
+                for image in chat.images
+            ]
             messages[bool(chat.system)]["content"][: len(parts)] = parts
         continues = bool(chat.prefill) and survives_template(prompter, chat)
         if continues:
@@ -162,7 +203,7 @@ class VllmEngine:
             body |= {"stop": [request.stop], "min_tokens": min(2, request.max_new_tokens)}
         return body
 
-    @cachedmethod(lambda self: self._images, key=lambda _, picture: picture.digest)
+    @cachedmethod(lambda self: self._images, key=lambda _, picture: picture.digest, condition=lambda self: self._lock)
     def _data_url(self, picture: Picture) -> str:
         buffer = io.BytesIO()
         picture.load(self.prompter.max_pixels).save(buffer, "PNG", compress_level=1)
@@ -182,7 +223,9 @@ class VllmEngine:
         return replies
 
     def _check_prompt(self, name: str, chat: Chat, served: list[int] | None, more: tuple[int, ...] = ()) -> None:
-        if served is not None and tuple(served) != (expected := self.prompter.prompt(chat, name).ids + more):
+        with self._lock:  # the prompter's caches are not made for threads
+            expected = served and self.prompter.prompt(chat, name).ids + more
+        if served and expected and tuple(served) != expected:
             raise UserError(
                 f"The server's prompt for question {name} differs from ours ({len(served)} tokens "
                 f"against {len(expected)}). Start it with: {shlex.join(server_flags(self.prompter, 0))}"

@@ -22,6 +22,7 @@ import jinja2
 
 from ttrl.errors import UserError
 from ttrl.models.prompts import Chat, Prompter
+from ttrl.processes import world
 
 _SECONDS_TO_START = 1800
 _SECONDS_TO_STOP = 20
@@ -82,7 +83,8 @@ def server_flags(prompter: Prompter, lora_rank: int) -> list[str]:
         flags.append("--trust-request-chat-template")
     if lora_rank:
         rank = next((rank for rank in _LORA_RANKS if rank >= lora_rank), lora_rank)
-        flags += ["--enable-lora", "--max-lora-rank", str(rank)]
+        flags += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras", str(2 * world().num_processes)]
+        flags += ["--api-server-count", "1"]  # adapters cannot be loaded into several
     return flags
 
 
@@ -110,7 +112,7 @@ def serve(server: Server, prompter: Prompter, log: Path) -> Iterator[str]:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=inherited | private | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"},
+        env=inherited | private | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(server.lora_rank > 0))},
         start_new_session=True,
         preexec_fn=_die_with_parent if sys.platform == "linux" else None,
     )

@@ -3,12 +3,13 @@
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy
 from scipy.special import logsumexp
 
 from ttrl.answers import LETTERS
+from ttrl.answers.asked import content_words
 from ttrl.data.types import MAX_NAME_CHARACTERS, Question
 from ttrl.models.prompts import Chat, Prompter
 
@@ -19,6 +20,13 @@ _DIRECT = {
     "number": "Answer with a single number.",
     "text": "Answer with a single word, a number or a short phrase.",
 }
+BRIEF = "Answer briefly."
+# For the voter of that name: an instruction, and the start of the reply. See docs/method.md.
+OTHER_WORDINGS = (
+    ("Answer in one or two words.", ANSWER_CUE),
+    ("Give a very brief answer.", ""),
+    ("Reply with one word or a short phrase.", ""),
+)
 _FINAL_FORM = {"choice": "the letter of the correct option", "number": "a number", "text": "your final answer alone"}
 _CITES_THE_LIST = re.compile(
     r"\b(?:(?:which|what)(?: \w+)? of (?:these|the (?:following|above))|(?:options?|choices?|statements?))\b", re.I
@@ -26,7 +34,6 @@ _CITES_THE_LIST = re.compile(
 _INNER_CAPITAL = re.compile(r"\w[A-Z]")  # as in BMW and iPhone
 _WORDS_IN_A_NAME = 6  # the likelihood of a longer option says more about its wording than about the picture
 TokenIds = tuple[int, ...]
-_CUED = Chat(("",), prefill=ANSWER_CUE)
 
 
 def question_text(question: Question) -> str:
@@ -86,31 +93,47 @@ class Wording:
     closed: bool = False  # rank the letters of a list too, in place of reading a free reply
     instruction: str | None = None  # the line after the question, if not the built-in one
     system: str = ""
+    opens: bool = False  # open questions get candidates, and a vote on those
+    classic: bool = False  # ask an open question as names are asked, and not for a brief answer
 
     @property
     def is_direct(self) -> bool:
         return self.prefill and not self.reasoning
 
     def by_name(self, question: Question) -> bool:
-        return self.names and can_be_named(question)
+        return question.proposed or (self.names and can_be_named(question))
 
     def ranks(self, question: Question) -> bool:
         return self.by_name(question) or (self.closed and self.is_direct and bool(question.choices))
 
+    def line(self, question: Question) -> str:
+        """The instruction after the question."""
+        if self.instruction is not None:
+            return self.instruction
+        if self.reasoning:
+            return f'Reason step by step. End with the line "Answer: X", where X is {_FINAL_FORM[question.kind]}.'
+        if question.is_open:
+            return _DIRECT[question.kind] if self.classic else BRIEF
+        return _DIRECT["text" if self.by_name(question) else question.kind]
+
     def chat(self, question: Question) -> Chat:
-        if self.by_name(question):
-            return replace(self, names=False, prefill=True).chat(replace(question, choices=(), kind="text"))
-        steps = f'Reason step by step. End with the line "Answer: X", where X is {_FINAL_FORM[question.kind]}.'
-        line = (steps if self.reasoning else _DIRECT[question.kind]) if self.instruction is None else self.instruction
-        text = "\n".join(filter(None, [question_text(question), line]))
-        return Chat((text,), question.images, self.system, ANSWER_CUE * self.is_direct)
+        is_named = self.by_name(question)
+        text = question_text(Question("", question.text) if is_named else question)
+        cue = ANSWER_CUE * (self.is_direct or is_named)
+        return Chat(("\n".join(filter(None, [text, self.line(question)])),), question.images, self.system, cue)
+
+    def is_echo(self, question: Question, answer: str) -> bool:
+        """It only repeats the instruction. A user's own may list the answers, so a word or two of that is no echo."""
+        words = set(content_words(answer))
+        is_repeated = words <= set(content_words(self.line(question))) - set(content_words(question.text))
+        return is_repeated and len(words) >= (1 if self.instruction is None and not self.reasoning else 3)
 
     def token_limit(self, question: Question) -> int:
         if self.max_new_tokens:
             return self.max_new_tokens
         if not self.is_direct:
             return 1024
-        return 32 if question.choices else 256
+        return 32 if question.choices or self.line(question) == BRIEF else 256
 
 
 BY_NAME = Wording(names=True)
@@ -134,9 +157,13 @@ class OptionPrompt:
 
 def option_prompt(prompter: Prompter, wording: Wording, question: Question, shift: int = 0) -> OptionPrompt:
     if wording.by_name(question):
-        return OptionPrompt(wording.chat(question), _named(prompter, question.choices), 2)
+        return named_prompt(prompter, wording.chat(question), question)
     letters = _lettered(prompter, question.letters)
     return OptionPrompt(wording.chat(question.rotated(shift)), letters[-shift:] + letters[:-shift], 1)
+
+
+def named_prompt(prompter: Prompter, chat: Chat, question: Question) -> OptionPrompt:
+    return OptionPrompt(chat, _named(prompter, question.choices, chat.prefill, question.proposed), 2)
 
 
 def caption_prompt(prompter: Prompter, question: Question, system: str = "") -> OptionPrompt:
@@ -147,13 +174,13 @@ def caption_prompt(prompter: Prompter, question: Question, system: str = "") -> 
 
 @functools.lru_cache(32)
 def _lettered(prompter: Prompter, letters: tuple[str, ...]) -> tuple[TokenIds, ...]:
-    return tuple(prompter.continuation(_CUED, letter) for letter in letters)
+    return tuple(prompter.continuation(Chat((), prefill=ANSWER_CUE), letter) for letter in letters)
 
 
 @functools.lru_cache(32)
-def _named(prompter: Prompter, choices: tuple[str, ...]) -> tuple[TokenIds, ...]:
+def _named(prompter: Prompter, choices: tuple[str, ...], cue: str, is_open: bool) -> tuple[TokenIds, ...]:
     """A name must end, with a full stop or with the turn. Else "cat" would take all that belongs to "cat bed"."""
-    bare, stopped = _bare_and_stopped(prompter, [spoken(choice) for choice in choices])
+    bare, stopped = _bare_and_stopped(prompter, [spoken(choice) for choice in choices], cue, is_open)
     pairs = zip(bare, stopped, strict=True)
     return tuple(reply for ids, stop in pairs for reply in (stop, (*ids, prompter.end_of_turn)))
 
@@ -161,16 +188,17 @@ def _named(prompter: Prompter, choices: tuple[str, ...]) -> tuple[TokenIds, ...]
 @functools.lru_cache(32)
 def _captioned(prompter: Prompter, choices: tuple[str, ...]) -> tuple[TokenIds, ...]:
     """A caption goes on after its subject, so only a name that begins another has to end."""
-    bare, stopped = _bare_and_stopped(prompter, [in_a_caption(choice) for choice in choices])
+    bare, stopped = _bare_and_stopped(prompter, [in_a_caption(choice) for choice in choices], CAPTION_CUE)
     unfinished = _beginnings(bare)
     return tuple(stop if ids in unfinished else ids for ids, stop in zip(bare, stopped, strict=True))
 
 
-def _bare_and_stopped(prompter: Prompter, names: list[str]) -> tuple[list[TokenIds], list[TokenIds]]:
-    bare = [prompter.continuation(_CUED, name) for name in names]
-    stopped = [prompter.continuation(_CUED, f"{name}.") for name in names]
-    unfinished = _beginnings(bare)  # as "St." is, of "St. Bernard"
-    return bare, [stop + (prompter.end_of_turn,) * (stop in unfinished) for stop in stopped]
+def _bare_and_stopped(
+    prompter: Prompter, names: list[str], cue: str, is_open: bool = False
+) -> tuple[list[TokenIds], list[TokenIds]]:
+    bare, stopped = ([prompter.continuation(Chat((), prefill=cue), name + end) for name in names] for end in ("", "."))
+    unfinished = _beginnings(bare)  # as "St." is, of "St. Bernard"; and an open "14." may be, of any "14.3"
+    return bare, [stop + (prompter.end_of_turn,) * (is_open or stop in unfinished) for stop in stopped]
 
 
 def _beginnings(replies: list[TokenIds]) -> set[TokenIds]:

@@ -22,8 +22,11 @@ def current_state(state: dict[str, Any]) -> dict[str, Any]:
     if state["format"] == 2 and (choices := state["identity"]["settings"].get("choices")):
         # A class was then asked just as it was listed.
         state["identity"]["settings"]["choices"] = as_setting(dict(zip(choices, choices, strict=True)))
+    state["identity"]["settings"].setdefault("wording", "classic")
     if state["identity"]["command"] == "train":
-        state["identity"]["settings"].setdefault("loss", "grpo")
+        processes = int(state["identity"]["inputs"].get("number of processes", 1))
+        added = {"loss": "grpo", "final_vote": True, "questions_per_step": processes}
+        state["identity"]["settings"] = added | state["identity"]["settings"]
     return state | {"format": 3}
 
 

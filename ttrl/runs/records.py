@@ -5,7 +5,8 @@ import contextlib
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -100,7 +101,7 @@ def as_resumed(data: QuestionSet, path: Path, lost: Collection[str]) -> Question
     for question in changed[:_DECODED]:  # damage is no change
         try:
             for image in question.images:
-                image.load(1, rough=True)
+                image.load(1)
         except UnreadableImage as error:
             unreadable[question.id] = str(error)
     differences = {
@@ -140,6 +141,11 @@ class Records:
         key = given if self.is_answered else self.stored.key
         key = {name: gold for name, gold in key.items() if name not in self.learnt}
         return with_metric(replace(self.stored, key=key), self.settings.get("metric"))
+
+    @cached_property
+    def contents(self) -> dict[str, Hashable]:
+        """What each question is known by in another run. Two files may both number their rows from 1."""
+        return {q.id: (q.id, q.text, q.choices, tuple(image.sketch for image in q.images)) for q in self.data.questions}
 
     @cached_property
     def learnt(self) -> set[str]:
@@ -191,7 +197,11 @@ def read_records(path: Path) -> Records:
     pools = phases["after" if state.identity.command == "train" else "eval"]
     predictions = {}
     for name in (question.id for question in data.questions if question.id in stored or question.id in pools):
-        row = stored.get(name) or {"answer": pools[name][0].answer}
+        row = (
+            stored[name]
+            if "answer" in stored.get(name, ())
+            else stored.get(name, {}) | {"answer": pools[name][0].answer}
+        )
         predictions[name] = row if "shares" in row else row | decision(row["answer"], support(pools.get(name, [])))
     answers = {row["id"]: row for row in read_lines(path / ANSWERS)}
     if answers and fingerprints(data)["data's answers"] != state.identity.inputs["data's answers"]:
@@ -208,10 +218,9 @@ def thumbnail_rows(questions: Sequence[Question]) -> list[Row]:
     side = _LARGE if len(questions) <= 500 else 192 if len(questions) <= 1500 else 128
     by_id = {question.id: question for question in questions}
     drawn = list(enumerate(drawn_order(by_id)[:MAX_THUMBNAILS]))
-    return spread(
-        lambda share: [_thumbnail_row(by_id[name], _LARGE if at < _LIKELY_CHECKED else side) for at, name in share],
-        drawn,
-    )
+    jobs = [(by_id[name], _LARGE if at < _LIKELY_CHECKED else side) for at, name in drawn]
+    with ThreadPoolExecutor() as threads:
+        return spread(lambda share: list(threads.map(lambda job: _thumbnail_row(*job), share)), jobs)
 
 
 def _thumbnail_row(question: Question, side: int) -> Row:
@@ -223,5 +232,5 @@ def _thumbnail_row(question: Question, side: int) -> Row:
 
 def _thumbnail(picture: Picture, side: int) -> str:
     buffer = io.BytesIO()
-    picture.load(side * side, rough=True).save(buffer, "JPEG", quality=65)
+    picture.load(side * side).save(buffer, "JPEG", quality=65)
     return base64.b64encode(buffer.getvalue()).decode()

@@ -19,7 +19,7 @@ FORMAT = 3
 # Where and how fast, not what. The data and the adapter are known by their content.
 _FREE_ON_RESUME = (
     *("batch_size", "threads", "cache_gb", "vllm_url", "vllm_args", "prm_url", "teacher_url", "wandb", "preflight"),
-    *("data", "score_on", "source", "image_root", "adapter", "answers"),
+    *("data", "score_on", "source", "image_root", "adapter", "answers", "shares"),
 )
 
 

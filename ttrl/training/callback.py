@@ -81,7 +81,7 @@ class GuardCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar.update()
         if self._updated:
-            if not torch.nn.utils.get_total_norm(self._weights).isfinite():
+            if not torch.nn.utils.get_total_norm(self._weights, foreach=True).isfinite():
                 raise NotFinite("The adapter's weights are not finite.")
             self.updates += 1
             self._on_new_weights()

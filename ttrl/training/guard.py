@@ -1,9 +1,10 @@
 """The collapse guard. It compares the model with its own start, on the training questions, and sees no labels."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from ttrl.answers.values import parse_number
 from ttrl.data.types import Question
 from ttrl.processes import spread
 from ttrl.rewards.vote import majority_vote
@@ -14,6 +15,8 @@ from ttrl.rollouts.wording import can_be_named
 PROBE_QUESTIONS = 32
 _MAX_ORDERS = 4
 _MIN_QUESTIONS_MOVED = 2.5  # a change counts only if it amounts to more questions than this
+_MANY_QUESTIONS = 7  # fewer with one answer, or one kind of answer, show no drift
+_LETTER = "the letter "
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Vitals:
     top_answer: float  # the share of questions that get the commonest answer
     top_letter: float  # the share of rotated replies with the commonest letter; 1/options if there is no bias
     consistency: float  # the share of a question's orders that give its commonest option
+    counts: dict[str, float] = field(default_factory=dict)  # of each answer's questions, and each letter's
+    due: dict[str, float] = field(default_factory=dict)  # what a letter fairly gets, and an answer gets in the vote
 
 
 def probe(policy: Policy, questions: Sequence[Question]) -> Vitals:
@@ -48,27 +53,43 @@ def _shifts(policy: Policy, question: Question) -> list[int]:
 
 def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) -> Vitals:
     answers: Counter[str] = Counter()
-    letters: Counter[str] = Counter()
+    letters: dict[str, float] = defaultdict(float)
+    fair: dict[str, float] = defaultdict(float)
     agreements = []
     for question, pool in zip(questions, pools, strict=True):
         result = majority_vote(pool)
         if result.winner is not None:
-            # An option that rotates is known by its text; one that cannot, by its letter.
-            rotates = can_be_named(question) or question.can_rotate
-            answers[question.choices[question.letters.index(result.winner)] if rotates else result.winner] += 1
+            answers[known_as(question, result.winner)] += 1
         if len(pool) > 1:
             agreements.append(result.agreement)
             for rollout in pool:
                 if rollout.answer:
-                    letters[shown_letter(question, rollout.answer, rollout.shift)] += 1
+                    letters[_LETTER + shown_letter(question, rollout.answer, rollout.shift)] += 1 / len(pool)
+                    for letter in question.letters:
+                        fair[_LETTER + letter] += 1 / len(pool) / len(question.letters)
     return Vitals(
         questions=len(questions),
         rotated=len(agreements),
         unreadable=sum(sum(r.answer is None for r in pool) / len(pool) for pool in pools) / max(1, len(pools)),
         top_answer=max(answers.values(), default=0) / max(1, answers.total()),
-        top_letter=max(letters.values(), default=0) / max(1, letters.total()),
+        top_letter=max(letters.values(), default=0) / (sum(letters.values()) or 1),
         consistency=sum(agreements) / max(1, len(agreements)),
+        counts={**answers, **letters},
+        due={**answers, **fair},
     )
+
+
+def known_as(question: Question, answer: str) -> str:
+    """An option that rotates is known by its text; one that cannot, by its letter."""
+    rotates = question.choices and (can_be_named(question) or question.can_rotate)
+    return question.choices[question.letters.index(answer)] if rotates else answer
+
+
+def with_the_vote(start: Vitals, winners: Sequence[str]) -> Vitals:
+    """To move towards the first vote is no collapse, also where that finds one answer commonest."""
+    fair = {name: count for name, count in start.due.items() if name.startswith(_LETTER)}
+    commonest = max((voted := Counter(winners)).values()) / len(winners)
+    return replace(start, top_answer=max(start.top_answer, commonest), due={**voted, **fair})
 
 
 def is_clearly_healthy(start: Vitals, now: Vitals) -> bool:
@@ -91,4 +112,17 @@ def diagnose(start: Vitals, now: Vitals, tolerance: float = 1.0) -> str | None:
     # Relative to the start, so that an answer that really is the commonest raises no alarm.
     if now.top_answer >= 0.75 and moved(now.top_answer - start.top_answer, 0.3, now.questions):
         return f"one answer spread from {start.top_answer:.0%} to {now.top_answer:.0%} of the questions"
+    for name, due in start.due.items():
+        had, has = start.counts.get(name, 0), now.counts.get(name, 0)
+        if min(had, due) >= _MANY_QUESTIONS and min(had, due) - has > tolerance * 2 / 3 * min(had, due):
+            what = name if name.startswith(_LETTER) else "one answer"  # a card is published, so it quotes no answer
+            return f"{what} is being abandoned: it fell from {had:.0f} to {has:.0f} of {now.questions} questions"
+    first, voted, last = map(_top_number, (start.counts, start.due, now.counts))
+    if last >= 0.75 and last - (first := max(first, voted) or 1) > tolerance * 0.3:
+        return f"one number spread from {first:.0%} to {last:.0%} of the answers that are numbers"
     return None
+
+
+def _top_number(counts: Mapping[str, float]) -> float:
+    numbers = [count for answer, count in counts.items() if parse_number(answer) is not None]
+    return max(numbers) / sum(numbers) if sum(numbers) >= _MANY_QUESTIONS else 0.0

@@ -11,15 +11,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy
+import torch
 from torch import Tensor
 
+from ttrl.answers.equality import same_answer
 from ttrl.data.types import OTHERWISE, Question
-from ttrl.journal import EVIDENCE, Batches, Rows
+from ttrl.journal import EVIDENCE, Batches, Journal, Rows
 from ttrl.models.paths import STANDARD
+from ttrl.processes import from_main
 from ttrl.rewards.favourite import Favourites
+from ttrl.rewards.proposals import Proposals
 from ttrl.rewards.vote import Vote, majority_vote
 from ttrl.rewards.voters import SURVEY, Panel, hold_vote
 from ttrl.rollouts.policy import LogProbs, Policy, unrotate
@@ -27,6 +33,7 @@ from ttrl.rollouts.types import Pool, Rollout, Variant
 from ttrl.seeds import derive_seed
 from ttrl.training.recipe import Recipe
 
+ABSENT = -1e4  # the log-probability that pads a shorter list of options
 _EPSILON = 1e-4  # TRL's, beside a group's standard deviation
 
 
@@ -34,6 +41,7 @@ _EPSILON = 1e-4  # TRL's, beside a group's standard deviation
 class Visit:
     question: Question
     epoch: int
+    number: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Group:
     rollouts: Sequence[Rollout]  # those with a reward are trained on
     agreement: float = 0.0  # of the vote
     sft: bool = False
+    exact: bool = False  # its rollouts are the options, and any other reply earns nothing
 
     @property
     def trained(self) -> list[Rollout]:
@@ -48,13 +57,19 @@ class Group:
 
     @property
     def has_signal(self) -> bool:
-        return any(self.targets) if self.sft else len({rollout.reward for rollout in self.trained}) > 1
+        rewards = {rollout.reward for rollout in self.trained}
+        return any(self.targets) if self.sft else len(rewards) > 1 or (self.exact and any(self.targets))
 
     @property
     def targets(self) -> list[float]:
         """For SFT: each rollout's share of the positive rewards."""
         rewards = [max(0.0, rollout.reward or 0.0) for rollout in self.trained]
         return [reward / (sum(rewards) or 1) for reward in rewards]
+
+    def by_option(self, question: Question, values: Sequence[Any]) -> list[float]:
+        """From a value for each trained rollout. Equal options have the same."""
+        by_answer = dict(zip((rollout.answer for rollout in self.trained), values, strict=True))
+        return [by_answer[unrotate(question, letter, 0)] for letter in question.letters]
 
 
 @dataclass
@@ -66,6 +81,7 @@ class Loop:
     favourites: Favourites | None = None
     votes: dict[str, Vote] = field(default_factory=dict)  # held before the steps. Any other question's pool votes
     vote_epoch: int = 0
+    proposals: Proposals = field(default_factory=Proposals)
     start: dict[tuple[str, int], LogProbs] = field(default_factory=dict)  # the initial model's, by question and order
 
     def groups(self, visits: Sequence[Visit], exact: bool = False) -> list[Group]:
@@ -81,7 +97,7 @@ class Loop:
             else:
                 rewards = [0.0] * size
             trained = [replace(r, reward=reward) for r, reward in zip(rollouts[:size], rewards, strict=False)]
-            groups.append(Group([*trained, *rollouts[size:]], vote.agreement, self.recipe.sft))
+            groups.append(Group([*trained, *rollouts[size:]], vote.agreement, self.recipe.sft, exact))
         return groups
 
     def _given(self, question: Question) -> list[Rollout]:
@@ -90,14 +106,14 @@ class Loop:
         return [Rollout(question.id, answer, answer, weight=1e9)] if answer else []
 
     def _options(self, visit: Visit) -> list[Rollout]:
-        question = visit.question
+        question = self.proposals.closed(visit.question)
         if question.id not in self.votes or question.id in self.policy.engine.lost:
             return []
         if self.votes[question.id].winner == OTHERWISE:  # not even the KL: it is of no class
             return []
         request = self.policy.request(question, Variant(), visit.epoch)
         return [
-            Rollout(question.id, text, at, "wide vote", request=replace(request, seed=derive_seed(request.seed, at)))
+            Rollout(question.id, text, at, "vote", request=replace(request, seed=derive_seed(request.seed, at)))
             for at, text in zip(question.letters, question.choices, strict=True)
             if at == unrotate(question, at, 0)
         ]
@@ -114,8 +130,8 @@ class Loop:
     def _weighed(self, question: Question, rollouts: Sequence[Rollout]) -> Sequence[Rollout]:
         """Under a vote that is held already, the rollouts of an answer divide its share."""
         if vote := self.votes.get(question.id):
-            shares, counts = vote.shares, Counter(rollout.answer for rollout in rollouts)
-            return [replace(r, weight=shares.get(r.answer or "", 0.0) / counts[r.answer]) for r in rollouts]
+            shares, counts = vote.shares, Counter(answers := [vote.candidate(r.answer) or "" for r in rollouts])
+            return [replace(r, weight=shares.get(a, 0.0) / counts[a]) for r, a in zip(rollouts, answers, strict=True)]
         if not self.favourites:
             return rollouts
         discounts = self.favourites.weights(question, (rollout.answer for rollout in rollouts))
@@ -139,7 +155,7 @@ class Loop:
                 row["orders"] = list({rollout.shift: rollout.option_logprobs for rollout in ranked}.items())
             return {EVIDENCE: rows}
 
-        questions = [question for question in questions if question.choices]
+        questions = [question for question in questions if question.choices or panel.wording.opens]
         (self.votes,) = hold_vote(questions, poll, batches, "surveyed", self.recipe.answers, [SURVEY])
         self.vote_epoch = epoch
         if favourites := self.favourites:
@@ -154,25 +170,90 @@ class Loop:
             q.id: majority_vote(given) for q in questions if q.id in self.votes and (given := self._given(q))
         }
 
-    def reference(self, question: Question, shift: int) -> LogProbs:
+    def recall(self, journal: Journal) -> None:
+        """The vote as it was stored, so that a resumed run has the very same."""
+        self.votes = {name: Vote.of(shares) for name, shares in (journal.progress.votes or {}).items()}
+        self.vote_epoch, self.proposals = journal.progress.vote_epoch, Proposals.of(journal)
+        self.start = from_main(lambda: _starts(journal))
+        for name, answer in {**self.recipe.answers, **self.recipe.gold}.items():  # it can be learnt only as a candidate
+            if (found := self.proposals.candidates.get(name)) and not any(same_answer(answer, one) for one in found):
+                found[answer] = answer
+                self.start.pop((name, 0), None)
+
+    def exact_loss(
+        self, batch: Sequence[tuple[Visit, Group]], score: Callable[[list[Any]], Tensor], beta: float
+    ) -> list[Tensor]:
+        """The means of `expected_loss`. `score` gives the policy's log-probabilities of the options of some prompts."""
+        rows = [
+            (self.proposals.closed(v.question), shift, group) for v, group in batch for shift in self._orders(v, group)
+        ]
+        logprobs = score([(question, self.policy.option_prompt(question, shift)) for question, shift, _ in rows])
+
+        def table(values: Iterable[Sequence[float]], padding: float) -> Tensor:
+            return logprobs.new_tensor([[*row, *[padding] * (logprobs.shape[1] - len(row))] for row in values])
+
+        start = table(self._references([row[:2] for row in rows]), ABSENT) if beta else logprobs.detach()
+        rewards = table(
+            (group.by_option(question, [r.reward for r in group.trained]) for question, _, group in rows), 0
+        )
+        rewards = torch.cat([rewards, rewards.amin(1, keepdim=True).clamp(max=0)], 1)
+        loss, *figures = expected_loss(
+            with_the_rest(logprobs), with_the_rest(start), rewards, beta, self.recipe.temperature or 1.0
+        )
+        if self.recipe.sft:  # among all replies, not the options alone
+            targets = table((group.by_option(question, group.targets) for question, _, group in rows), 0)
+            loss = -(logprobs * targets).sum(1) / targets.sum(1).clamp(min=1)
+        return [values.mean() for values in (loss, *figures)]
+
+    def _orders(self, visit: Visit, group: Group) -> list[int]:
+        """Two, which put the best option under each letter in turn. Else a step would teach the model that letter."""
+        question, count = visit.question, len(visit.question.choices)
+        if self.policy.wording.by_name(question) or not (self.pool.rotate and question.can_rotate):
+            return [0]
+        best = int(numpy.argmax(group.by_option(question, [rollout.reward for rollout in group.trained])))
+        return [(best - visit.number - turn) % count for turn in (0, count // 2)]
+
+    def _references(self, asked: Sequence[tuple[Question, int]]) -> list[LogProbs]:
         """The initial model's log-probabilities. The vote has most of them."""
-        if (question.id, shift) not in self.start:
-            self.start[question.id, shift] = self.initial.rank(question, self.initial.option_prompt(question, shift))()
-        return self.start[question.id, shift]
+        missing = [(question, shift) for question, shift in asked if (question.id, shift) not in self.start]
+        results = [
+            self.initial.rank(question, self.initial.option_prompt(question, shift)) for question, shift in missing
+        ]
+        self.start |= {(q.id, shift): result() for (q, shift), result in zip(missing, results, strict=True)}
+        return [self.start[question.id, shift] for question, shift in asked]
 
 
-def expected_loss(logprobs: Tensor, reference: Tensor, rewards: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss whose gradient is GRPO's on an endless group; and its mean reward and KL. Each input is by option."""
-    chances = logprobs.exp()
-    mean = (chances * rewards).sum()
-    deviation = (chances * (rewards - mean) ** 2).sum().sqrt().detach()
-    divergence = (chances * (logprobs - reference)).sum()
-    advantage = (chances * (rewards - mean.detach())).sum() / (deviation + _EPSILON)
-    return beta * divergence - advantage, mean.detach(), divergence.detach()
+def _starts(journal: Journal) -> dict[tuple[str, int], LogProbs]:
+    rows = journal.read(EVIDENCE)
+    return {(row["question_id"], shift): tuple(values) for row in rows for shift, values in row.get("orders", ())}
+
+
+def expected_loss(
+    logprobs: Tensor, reference: Tensor, rewards: Tensor, beta: float, temperature: float = 1.0
+) -> tuple[Tensor, ...]:
+    """The loss whose gradient is GRPO's on an endless group; its mean reward, its KL and the chance of the best reward.
+
+    Each input has a column for each outcome.
+    """
+    now, before = ((values / temperature).log_softmax(-1) for values in (logprobs, reference))
+    chances = now.exp()
+    mean = (chances * rewards).sum(-1, keepdim=True).detach()
+    deviation = (chances * (rewards - mean) ** 2).sum(-1).sqrt().detach()
+    divergence = (chances * (now - before)).sum(-1)
+    advantage = (chances * (rewards - mean)).sum(-1) / (deviation + _EPSILON)
+    agreement = (chances * (rewards == rewards.amax(-1, keepdim=True))).sum(-1)
+    return beta * divergence - advantage, mean, divergence.detach(), agreement.detach()
+
+
+def with_the_rest(logprobs: Tensor) -> Tensor:
+    """One more outcome: any reply that is no option. Left out of the loss, it would be free to take all the mass."""
+    mass = logprobs.logsumexp(-1, keepdim=True).exp()
+    return torch.cat([logprobs, torch.log1p(-mass.clamp(max=1 - _EPSILON))], -1)
 
 
 def schedule(questions: Sequence[Question], count: int, seed: int) -> list[Visit]:
     """`count` visits, in shuffled epochs."""
     epochs = range(math.ceil(count / len(questions)))
     orders = (sorted(questions, key=lambda question: derive_seed(seed, epoch, question.id)) for epoch in epochs)
-    return [Visit(question, epoch) for epoch, order in enumerate(orders) for question in order][:count]
+    visits = ((question, epoch) for epoch, order in enumerate(orders) for question in order)
+    return [Visit(*visit, number) for number, visit in zip(range(count), visits, strict=False)]

@@ -66,7 +66,7 @@ def preflight(loop: Loop, visits: Sequence[Visit], has_names: bool) -> Preflight
         expected_seconds=_expected_seconds(loop, visits, first_pool, signal),
     )
     logger.info(
-        "Preflight, on %d pools. The first prompt:\n    %s\n"
+        "Preflight, on %d questions. The first prompt:\n    %s\n"
         "  unreadable %.0f%%, cut off %.0f%%, agreement %.0f%%, groups with signal %.0f%%; expect about %s of training",
         found.groups,
         found.prompt[:2000].replace("\n", "\n    "),
@@ -161,7 +161,7 @@ def lettered_noise(questions: Sequence[Question], pools: Sequence[Sequence[Rollo
 
 def flat_noise(questions: Sequence[Question], votes: Mapping[str, Vote]) -> str | None:
     """If the pictures do not move the names, the vote is an even split."""
-    voted = [(votes[q.id].agreement, 1 / len(q.choices)) for q in questions if votes.get(q.id)]
+    voted = [(votes[q.id].agreement, 1 / len(q.choices)) for q in questions if q.choices and q.id in votes]
     if len(voted) < LEAST_QUESTIONS:
         return None
     lead, even = (fmean(column) for column in zip(*voted, strict=True))

@@ -22,7 +22,7 @@ SAMPLING_FIELDS = (
     *("top_entropy", "entropy_", "use_adaptive_entropy", "off_policy", "use_bias_correction", "log_completions"),
 )
 CHECKPOINTING_FIELDS = ("activation_checkpointing", "gradient_checkpointing")
-_COUNTS = (
+STEP_FIELDS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
     *("generation_batch_size", "steps_per_generation", "num_iterations"),
 )
@@ -50,11 +50,13 @@ class Recipe:
     reward: Reward
     size: int = 6  # of a group
     epochs: int = 3
+    questions_per_step: int = 1  # across all processes
     exact: bool = False  # take GRPO's expected gradient, in place of sampling it
     sft: bool = False  # cross-entropy on the rewarded answers, in place of GRPO
     panel: Panel | None = None  # holds the vote before the steps. Without one, each pool votes at its visit
     answers: Mapping[str, str] = field(default_factory=dict)  # that the user gave
-    revote: bool = False  # hold the wide vote anew in each epoch
+    gold: Mapping[str, str] = field(default_factory=dict)  # for the gold control alone
+    revote: bool = False  # hold the vote anew in each epoch
     balance: bool = False
     preflight: bool = True
     guard: bool = True
@@ -81,7 +83,7 @@ def build_arguments(recipe: Recipe, folder: Path) -> "GRPOConfig":
     settings = RECIPE | {
         "output_dir": str(folder),
         "num_generations": group_size,
-        "per_device_train_batch_size": group_size,  # a step for each question
+        "per_device_train_batch_size": group_size * -(-recipe.questions_per_step // world().num_processes),
         "temperature": recipe.temperature or 1.0,  # greedy layer paths are scored as the model stands
         "seed": recipe.seed,
         "use_cpu": world().device.type == "cpu",
@@ -89,6 +91,7 @@ def build_arguments(recipe: Recipe, folder: Path) -> "GRPOConfig":
         "shuffle_dataset": False,
         "save_strategy": "no",  # checkpoints follow the guard's checks
         "activation_checkpointing": False,  # done in `run_layers`
+        "router_aux_loss_coef": 0.0,  # the adapter leaves a mixture's router alone
         "pad_to_multiple_of": None,
         "dataloader_pin_memory": False,
         "ddp_broadcast_buffers": False,
@@ -104,7 +107,7 @@ def build_arguments(recipe: Recipe, folder: Path) -> "GRPOConfig":
         settings["lr_scheduler_type"] = "linear"
     if recipe.sft:
         settings |= {"beta": 0.0, "temperature": 1.0}
-    for name in _COUNTS:
+    for name in STEP_FIELDS:
         if overrides.get(name) is not None and overrides[name] < 1:
             raise UserError(f"--grpo.{name} must be at least 1, not {overrides[name]}.")
     for name, known in _WORDS.items():
@@ -124,10 +127,16 @@ def build_arguments(recipe: Recipe, folder: Path) -> "GRPOConfig":
     return arguments
 
 
-def visit_count(arguments: "GRPOConfig", questions: int, epochs: int) -> int:
+def batch_size(arguments: "GRPOConfig", recipe: Recipe) -> int:
+    """The questions that are rolled out together, on all processes. TRL's own fields may size a step, too."""
+    is_given = any(name in recipe.grpo for name in STEP_FIELDS)
+    return arguments.generation_batch_size // arguments.num_generations if is_given else recipe.questions_per_step
+
+
+def visit_count(arguments: "GRPOConfig", recipe: Recipe, questions: int) -> int:
     """Rounded up to whole batches: TRL would drop an incomplete one, so the next epoch fills it."""
-    batch = arguments.generation_batch_size // arguments.num_generations
+    batch = batch_size(arguments, recipe)
     if arguments.max_steps > 0:
         uses = arguments.steps_per_generation * arguments.num_iterations
         return batch * -(-arguments.max_steps * arguments.gradient_accumulation_steps // uses)
-    return batch * -(-questions * epochs // batch)
+    return batch * -(-questions * recipe.epochs // batch)

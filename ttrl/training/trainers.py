@@ -5,11 +5,13 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import datasets
+import numpy
 import torch
 from cachetools import LRUCache
 from torch import Tensor
@@ -26,11 +28,12 @@ from ttrl.models.logprobs import Completion, reply_logprobs, token_logprobs
 from ttrl.models.paths import STANDARD
 from ttrl.models.prompts import Prompt
 from ttrl.predictions import SHOWN_SHARES
-from ttrl.processes import everywhere, gather, world
-from ttrl.rollouts.policy import unrotate
+from ttrl.processes import everywhere, gather, own_share, world
 from ttrl.rollouts.types import Rollout
+from ttrl.rollouts.wording import OptionPrompt
 from ttrl.seeds import derive_seed
-from ttrl.training.loop import Group, Loop, Visit, expected_loss
+from ttrl.training.loop import ABSENT, Group, Loop, Visit
+from ttrl.training.recipe import batch_size
 
 _REFERENCE_CACHE = "reference_logprobs.pt"
 
@@ -49,7 +52,7 @@ class LoopTrainer(Trainer):
     ) -> None:
         self._loaded, self._loop, self._visits, self._record, self._on_visit = model, loop, visits, record, on_visit
         self._has_signal = self.loss_is_finite = True
-        self._step = 0
+        self._step, self._size = 0, batch_size(arguments, loop.recipe)
         super().__init__(
             model.module, args=arguments, processing_class=model.prompter.tokenizer, **self._parts(arguments)
         )
@@ -68,12 +71,11 @@ class LoopTrainer(Trainer):
 
         base.forward = functools.wraps(plain_forward)(forward)
 
-    def _next_groups(self, first: int) -> tuple[list[Group], list[Group]]:
-        """This process's groups, from the visit of number `first`; and those of all the processes."""
-        batch, exact = self.args.generation_batch_size // self.args.num_generations, self._loop.recipe.exact
-        visits = self._visits[first // batch * batch :][:batch]
+    def _next_groups(self, number: int) -> tuple[list[tuple[Visit, Group]], list[Group]]:
+        """This process's part of the batch of that `number`; and the groups of all the processes."""
+        visits, exact = self._visits[number * self._size :][: self._size], self._loop.recipe.exact
         self._on_visit(visits[0].epoch)
-        own = self._visits[first : first + batch // world().num_processes]
+        own = own_share(visits)
         groups = everywhere(lambda: self._loop.groups(self._with_images(own) if exact else own, exact))
         self._loop.observe(visits, everyones := gather(groups))
         for group in everyones:  # of a thousand options, the leading ones
@@ -82,13 +84,13 @@ class LoopTrainer(Trainer):
             )
             self._record(replace(r, step=self.state.global_step + 1).to_row() for r in group.rollouts if r in kept)
         self._has_signal = any(group.has_signal for group in everyones)
-        return groups, everyones
+        return list(zip(own, groups, strict=True)), everyones
 
     def _with_images(self, visits: Sequence[Visit]) -> Sequence[Visit]:
         """No engine has looked at these in this step, so none would notice that one has gone."""
         for question in (visit.question for visit in visits):
             try:
-                list(map(self._loaded.decoder.encoder, question.images))
+                list(map(self._loaded.decoder.prepare, question.images))
             except UnreadableImage as error:
                 self._loop.policy.engine.lost[question.id] = str(error)
         return visits
@@ -120,6 +122,21 @@ def _zero(model: Any) -> Any:
     return 0 * sum(weight.sum() for weight in model.parameters() if weight.requires_grad)
 
 
+def option_logprobs(
+    model: LoadedModel, asked: Sequence[tuple[Question, OptionPrompt]], checkpointing: bool | None
+) -> Tensor:
+    """[prompts, options], padded with `ABSENT`."""
+    longest, count = max(len(prompt.replies) // prompt.ways for _, prompt in asked), 0
+    places = numpy.full((len(asked), longest, max(prompt.ways for _, prompt in asked)), -1)
+    for row, (_, prompt) in zip(places, asked, strict=True):
+        own = numpy.arange(count, count := count + len(prompt.replies)).reshape(-1, prompt.ways)
+        row[: len(own), : prompt.ways] = own
+    wanted = [(model.prompter.prompt(prompt.chat, question.id), prompt.replies) for question, prompt in asked]
+    replies = reply_logprobs(model.decoder, {STANDARD: wanted}, checkpointing)[STANDARD]
+    padded = torch.nn.functional.pad(replies, (0, 1), value=ABSENT)
+    return padded[torch.from_numpy(places).to(replies.device)].logsumexp(2)
+
+
 class ExactTrainer(LoopTrainer):
     """GRPO's expected gradient. With a closed set of answers one pass gives the whole policy, so nothing is sampled."""
 
@@ -127,15 +144,13 @@ class ExactTrainer(LoopTrainer):
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self.loss_is_scaled_for_ga = True
         # The rows only count the steps off.
-        rows = [{}] * (len(self._visits) * arguments.num_generations)  # type: ignore[var-annotated]
+        rows = [{}] * (len(self._visits) // self._size * arguments.generation_batch_size)  # type: ignore[var-annotated]
         return {"train_dataset": rows, "data_collator": lambda _: {"rows": 1}}
 
     def compute_loss(self, model: Any, *_: Any, **__: Any) -> Tensor:
         parts, part = self.args.gradient_accumulation_steps, self._step % self.args.gradient_accumulation_steps
         if not part:
-            size = self.args.generation_batch_size // self.args.num_generations // world().num_processes
-            first = (self.state.global_step * world().num_processes + world().process_index) * size
-            self._batch = list(zip(self._visits[first:], self._next_groups(first)[0], strict=False))
+            self._batch = self._next_groups(self.state.global_step)[0]
         self._step += 1
         if not self._has_signal:
             return self._no_loss()
@@ -143,39 +158,12 @@ class ExactTrainer(LoopTrainer):
         if not (batch := [(visit, group) for visit, group in self._batch[parts - 1 - part :: parts] if group.rollouts]):
             return model(compute=lambda: _zero(model))
 
-        loop, loaded = self._loop, self._loaded
-        # One order a visit: each more would cost as much as half a step, and the next question brings another.
-        asked = [
-            (
-                v.question,
-                0 if loop.policy.wording.by_name(v.question) else loop.pool.variants(v.question, v.epoch)[0].shift,
-            )
-            for v, _ in batch
-        ]
-        prompts = [loop.policy.option_prompt(*one) for one in asked]
-        starts = [loop.reference(*one) for one in asked] if self.args.beta else None
-        tokens = [loaded.prompter.prompt(prompt.chat, q.id) for prompt, (q, _) in zip(prompts, asked, strict=True)]
-        wanted = {
-            STANDARD: [(ids, reply) for ids, prompt in zip(tokens, prompts, strict=True) for reply in prompt.replies]
-        }
-        logprobs = model(compute=lambda: reply_logprobs(loaded.decoder, wanted, loop.recipe.checkpointing)[STANDARD])
-
-        losses = []
-        for at, replies in enumerate(logprobs.split([len(prompt.replies) for prompt in prompts])):
-            question, options = asked[at][0], replies.view(-1, prompts[at].ways).logsumexp(1)
-            start = options.new_tensor(starts[at]) if starts else options.detach()
-            now, before = ((values / self.args.temperature).log_softmax(0) for values in (options, start))
-            earned = {rollout.answer: rollout.reward for rollout in batch[at][1].rollouts}
-            rewards = options.new_tensor([earned[unrotate(question, letter, 0)] for letter in question.letters])
-            loss, mean, divergence = expected_loss(now, before, rewards, self.args.beta)
-            if loop.recipe.sft:  # among all replies, not the options alone
-                places = [question.letters.index(rollout.answer or "") for rollout in batch[at][1].trained]
-                loss = -options[places] @ options.new_tensor(batch[at][1].targets)
-            losses.append(loss)
-            agreement = now.detach().exp()[rewards == rewards.max()].sum()
-            for name, value in {"reward": mean, "kl": divergence, "agreement": agreement, "unreadable": 0}.items():
-                self._metrics[name].append(float(value))
-        return torch.stack(losses).sum() / len(self._batch)
+        score = partial(option_logprobs, self._loaded, checkpointing=self._loop.recipe.checkpointing)
+        loss, *figures = model(compute=lambda: self._loop.exact_loss(batch, score, self.args.beta))
+        for name, value in zip(("reward", "kl", "agreement"), torch.stack(figures).tolist(), strict=True):
+            self._metrics[name].append(value)
+        self._metrics["unreadable"] = [0]
+        return loss * len(batch) * world().num_processes / self._size
 
     def log(self, logs: dict[str, float], *args: Any) -> None:
         super().log(logs | {name: fmean(values) for name, values in self._metrics.items()}, *args)
@@ -197,11 +185,9 @@ class SampledTrainer(LoopTrainer, GRPOTrainer):
         return {"reward_funcs": self.label_free, "train_dataset": dataset, "rollout_func": self._hand_over_rollouts}
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        groups, everyones = self._next_groups(first := inputs[0]["visit"])
-        questions = (visit.question for visit in self._visits[first:])
-        self._rows = [
-            self._row(q, rollout) for group, q in zip(groups, questions, strict=False) for rollout in group.trained
-        ]
+        own, everyones = self._next_groups(inputs[0]["visit"] // self._size)
+        groups = [group for _, group in own]
+        self._rows = [self._row(visit.question, rollout) for visit, group in own for rollout in group.trained]
         for group in groups:
             self._log_metric("agreement", group.agreement)
             self._log_metric("unreadable", fmean(rollout.answer is None for rollout in group.rollouts))

@@ -1,4 +1,4 @@
-"""DataTable in the formats of trainers: chat messages, and placeholders for images."""
+"""Rows in the formats of trainers: chat messages, and placeholders for images."""
 
 import logging
 import re

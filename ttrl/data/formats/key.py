@@ -116,7 +116,7 @@ class KeyEntry:
     is_trusted: bool = False  # the user or a benchmark has said that it is an open question's text
     gold: Gold | None = None
     problem: str = ""  # why there is no gold
-    fault: Literal["unmatched", "several", "letter"] = "unmatched"
+    fault: Literal["long", "unmatched", "several", "letter"] = "unmatched"
 
 
 def read_key(entries: Sequence[KeyEntry], answer_format: AnswerFormat, are_listed: bool) -> str:
@@ -190,6 +190,7 @@ def _read_open(entry: KeyEntry) -> None:
     if entry.rule:  # a benchmark's key is taken as it is published
         entry.gold = Gold(entry.answers, entry.rule)
     elif all(map(_is_prose, answers)):
+        entry.fault = "long"
         entry.problem = (
             f"the answer {answers[0][:60]!r}... is too long for a reply to match. Shorten it, "
             "or name another column with --columns.answer (`none` runs without a key)"
@@ -253,7 +254,7 @@ def _doubt_letters(entries: Sequence[KeyEntry], among_choices: bool) -> None:
 
 
 def refuse_problems(entries: Sequence[KeyEntry], strays: float) -> None:
-    """Refuse a key that no reply could match. DataTable whose answers were never meant as a key are only left unscored.
+    """Refuse a key that no reply could match. Rows whose answers were never meant as a key are only left unscored.
 
     `strays` is the share of rows to forgive.
     """

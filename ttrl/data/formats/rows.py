@@ -31,9 +31,9 @@ from ttrl.errors import UserError
 
 MAX_QUESTION_CHARACTERS = 100_000
 MAX_IMAGES = 32
-_MAX_STRATUM_CHARACTERS = 80
+_MAX_CELL_CHARACTERS = 32_767  # in a spreadsheet
 _IN_THE_TEXT = "the text"
-_STRAYS = 0.01  # published files that list options in their text have a few rows that nobody could score
+_STRAYS = 0.01  # published files have a few rows that nobody could score: odd options, or an answer in prose
 _BENCHMARK_STRAYS = 0.34  # its user cannot mend a row. More than these, and it is the declaration that is wrong
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,8 @@ class RowReader:
                 entries.append(self._entry(draft, question))
         are_listed = self.origins["choices"] == [_IN_THE_TEXT]
         self.answer_format = read_key(entries, self._config.answer_format, are_listed)
-        refuse_problems(entries, _BENCHMARK_STRAYS if self._is_declared else _STRAYS * are_listed)
+        may_stray = are_listed or all(entry.fault == "long" for entry in entries if entry.problem)
+        refuse_problems(entries, _BENCHMARK_STRAYS if self._is_declared else _STRAYS * may_stray)
         used = self.columns.used()
         return [Item(one.where, one.question, one.gold, _strata(seen[one.question.id], used)) for one in entries]
 
@@ -247,4 +248,4 @@ class RowReader:
 def _strata(row: TableRow, used: set[str]) -> dict[str, str]:
     plain = {name: value for name, value in row.cells.items() if isinstance(value, str | int | float)}
     texts = {name: as_text(value) for name, value in plain.items() if name not in used}
-    return {name: text for name, text in texts.items() if 0 < len(text) <= _MAX_STRATUM_CHARACTERS}
+    return {name: text for name, text in texts.items() if 0 < len(text) <= _MAX_CELL_CHARACTERS}

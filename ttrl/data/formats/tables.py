@@ -1,4 +1,4 @@
-"""A question file, as rows of plain values. DataTable are read as they are wanted."""
+"""A question file, as rows of plain values. Rows are read as they are wanted."""
 
 import json
 import re

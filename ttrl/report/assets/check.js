@@ -98,7 +98,8 @@ function showCheck() {
   });
   byId("asked").replaceChildren(element("div", { className: "photos" }, ...pictures(item)), element("div", { className: "body" },
     element("p", { className: "question", dir: "auto" }, item.text), typed, element("div", { className: "options" }, ...buttons)));
-  if (typed) typed.focus({ preventScroll: true });
+  byId("check").classList.toggle("typing", Boolean(typed)); // keys then go to the field, so none is printed
+  (typed || byId("asked")).focus({ preventScroll: true });
 }
 
 function save() {

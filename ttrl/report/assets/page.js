@@ -1,10 +1,11 @@
 "use strict";
 const PAGE_SIZES = { gallery: 120, questions: 20 };
 const LISTED_OPTIONS = 26;
+const MINE = "answered by you";
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const cards = new Map(data.cards.map((item) => [item.id, item]));
-const START = { view: data.gallery ? "gallery" : "questions", tag: "all", label: "", search: "", page: "0" };
+const START = { view: data.gallery ? "gallery" : "questions", tags: "", label: "", order: "", search: "", page: "0" };
 let state = START;
 
 // Children are appended as nodes or as text, never parsed as HTML.
@@ -42,17 +43,19 @@ function pool({ title, vote, replies }) {
 function card(item) {
   const options = data.lists[item.list];
   const answers = item.answers.map(([title, value, correct]) => answer(title + ": ", value, correct));
+  const vote = ([title, shares]) => element("p", { className: "vote" }, `${title}: ${tally(shares)}`);
   return element("article", { className: "card" },
     item.images.length > 0 && element("div", {}, ...pictures(item)),
     element("div", { className: "body" },
-      element("p", { className: "note" }, [item.id, ...item.tags].join(" · ")),
+      element("p", { className: "note" }, [...new Set([item.id, ...item.files.filter((file) => !item.id.endsWith(file)), ...item.tags])].join(" · ")),
       element("p", { className: "question", dir: "auto" }, item.text),
       options.length <= (data.lists.length > 1 || !data.gallery ? LISTED_OPTIONS : 0) && element("ol", { type: "A" }, ...options.map((name) => element("li", {}, name))),
       element("p", { className: "answers" }, ...answers, item.gold !== null && answer("Key: ", item.gold, null)),
-      ...item.votes.map(([title, vote]) => element("p", { className: "vote" }, `${title}: ${tally(vote)}`)),
-      item.voters.length > 1 && element("p", { className: "note" }, item.voters.map(([voter, label]) => `${voter}: ${titled(label)}`).join(" · ")),
+      ...item.votes.slice(0, 1).map(vote),
+      item.voters.length > 0 && element("p", { className: "voters" }, "Each voter's choice:", ...item.voters.map(([voter, label, correct]) => answer(`${voter}: `, label, correct))),
+      ...item.votes.slice(1).map(vote),
       ...item.pools.map(pool),
-      item.history.length > 0 && element("p", { className: "note" }, "Votes during training"),
+      item.history.length > 0 && element("p", { className: "note" }, "During training"),
       ...item.history.map(pool),
       correction(item)));
 }
@@ -60,16 +63,18 @@ function card(item) {
 function tile(item) {
   const mine = entryOf(item.id) && (given[item.id].answer ?? "cannot tell");
   const remark = mine ? element("span", { className: "mine" }, `You: ${mine}`)
-    : item.label[1] === false && element("span", { className: "wrong" }, `✗ ${item.gold}`);
+    : item.label[1] === false && element("span", { className: "wrong" }, `should be ${item.gold}`);
   const open = () => {
     byId("opened").replaceChildren(card(item));
     byId("dialog").showModal();
   };
-  return element("button", { className: "tile", value: item.id, title: item.id, onclick: open }, pictures(item)[0],
-    element("span", {}, item.confidence.toFixed(2) + (item.tags.includes("tie") ? " tie" : "")), remark);
+  const ariaLabel = `${item.id}: ${labelOf(item)}, confidence ${item.confidence.toFixed(2)}`;
+  return element("button", { className: "tile", value: item.id, title: item.id, ariaLabel, onclick: open }, pictures(item)[0],
+    state.order && element("span", {}, labelOf(item)), element("span", {}, item.confidence.toFixed(2) + (item.tags.includes("tie") ? " tie" : "")), remark);
 }
 
 function gallery(items, all) {
+  if (state.order) return [element("div", { className: "tiles" }, ...items.map(tile))];
   return [...Map.groupBy(items, labelOf)].flatMap(([label, members]) => [
     element("h3", {}, `${label} (${all.filter((item) => labelOf(item) === label).length})`),
     element("div", { className: "tiles" }, ...members.map(tile)),
@@ -81,41 +86,47 @@ function classify() {
   const classes = [...Map.groupBy(data.cards, labelOf)].sort((a, b) => b[1].length - a[1].length);
   classes.forEach(([label, members], rank) => {
     for (const item of members) {
-      if (item.found !== label) item.words = plain([item.id, item.text, label, item.gold].join("\n"));
+      if (item.found !== label) item.words = plain([item.id, ...item.files, item.text, label, item.gold].join("\n"));
       Object.assign(item, { rank, found: label });
     }
   });
-  const options = classes.map(([label, members]) => element("option", { value: label }, `${label} (${members.length})`));
-  byId("label").replaceChildren(byId("label").firstChild, ...(data.gallery ? options : []));
+  const group = (label, prefix, members) => members.length > 0 && element("optgroup", { label }, ...members.map(([name, some]) => element("option", { value: prefix + name }, `${name} (${some.length})`)));
+  const keyed = [...Map.groupBy(data.cards.filter((item) => item.gold !== null), (item) => titled(item.gold))];
+  byId("label").replaceChildren(byId("label").firstChild, ...[group("Labelled as", "is:", classes), group("In the key as", "key:", keyed)].filter(Boolean));
 }
+
+const chosenTags = () => state.tags.split(",").filter(Boolean);
+const has = (item, tag) => (tag === MINE ? Boolean(entryOf(item.id)) : item.tags.includes(tag));
+const isOfClass = (item) => ["", `is:${labelOf(item)}`, item.gold !== null && `key:${titled(item.gold)}`].includes(state.label);
 
 function show() {
   load();
   for (const button of byId("views").children) button.setAttribute("aria-pressed", button.value === state.view);
   const isChecking = state.view === "check";
-  byId("browse").hidden = byId("figures").hidden = byId("verdict").hidden = isChecking;
+  byId("browse").hidden = byId("figures").hidden = isChecking;
   byId("check").hidden = !isChecking;
   showCount();
   if (isChecking) return showCheck();
 
   classify();
   const search = plain(state.search);
-  const found = data.cards.filter((item) => item.words.includes(search) && (!state.label || labelOf(item) === state.label));
-  const tagged = (tag) => found.filter((item) => tag === "all" || item.tags.includes(tag));
+  const matching = data.cards.filter((item) => item.words.includes(search) && isOfClass(item) && chosenTags().every((tag) => has(item, tag)));
   for (const button of byId("filters").children) {
-    button.textContent = `${button.value} (${tagged(button.value).length})`;
-    button.setAttribute("aria-pressed", button.value === state.tag);
+    button.textContent = `${button.value} (${matching.filter((item) => has(item, button.value)).length})`;
+    button.setAttribute("aria-pressed", chosenTags().includes(button.value));
   }
-  const matching = tagged(state.tag);
-  if (state.view === "gallery") matching.sort((a, b) => a.rank - b.rank || a.confidence - b.confidence);
+  if (state.order || state.view === "gallery") matching.sort((a, b) => (!state.order && a.rank - b.rank) || a.confidence - b.confidence);
   const size = PAGE_SIZES[state.view] ?? PAGE_SIZES.questions;
   const start = (Number(state.page) || 0) * size;
   const items = matching.slice(start, start + size);
   byId("cards").replaceChildren(...(state.view === "gallery" ? gallery(items, matching) : items.map(card)));
-  byId("order").hidden = state.view !== "gallery";
-  byId("position").textContent = items.length ? `${start + 1}–${start + items.length} of ${matching.length}` : "none";
-  byId("previous").disabled = !start;
-  byId("next").disabled = start + size >= matching.length;
+  if (!items.length) byId("cards").replaceChildren(element("p", {}, "Nothing matches this search and these filters."));
+  byId("hint").hidden = state.view !== "gallery";
+  byId("position").textContent = items.length ? `${start + 1}–${start + items.length} of ${matching.length}` : "";
+  // Not `disabled`, which would drop the focus on the last page.
+  byId("previous").ariaDisabled = !start;
+  byId("next").ariaDisabled = start + size >= matching.length;
+  byId("order").value = state.order;
   if (byId("search").value !== state.search) byId("search").value = state.search;
   byId("label").value = state.label;
 }
@@ -126,7 +137,7 @@ function go(change, replace = false) {
   const address = "#" + new URLSearchParams(Object.entries(state).filter(([name, value]) => value !== START[name]));
   history[replace ? "replaceState" : "pushState"](null, "", address);
   show();
-  if ("page" in change || "view" in change) byId("top").scrollIntoView();
+  if ("page" in change || "view" in change || byId("top").getBoundingClientRect().top < 0) byId("top").scrollIntoView();
 }
 
 function fromAddress() {
@@ -136,14 +147,19 @@ function fromAddress() {
 }
 
 function begin() {
-  for (const tag of new Set(["all", ...data.cards.flatMap((item) => item.tags).sort().reverse()])) {
-    byId("filters").append(element("button", { value: tag, onclick: () => go({ tag }) }));
+  for (const tag of new Set([...data.cards.flatMap((item) => item.tags).sort().reverse(), MINE])) {
+    const toggled = () => (chosenTags().includes(tag) ? chosenTags().filter((other) => other !== tag) : [...chosenTags(), tag]);
+    byId("filters").append(element("button", { value: tag, onclick: () => go({ tags: toggled().join(",") }) }));
   }
   for (const button of byId("views").children) button.onclick = () => go({ view: button.value });
   byId("search").oninput = (event) => go({ search: event.target.value }, state.search !== "");
   byId("label").onchange = (event) => go({ label: event.target.value });
-  byId("previous").onclick = () => go({ page: String(Number(state.page) - 1) });
-  byId("next").onclick = () => go({ page: String(Number(state.page) + 1) });
+  byId("order").onchange = (event) => go({ order: event.target.value });
+  byId("doubtful").onclick = () => go({ ...START, order: "doubt" });
+  byId("draw").onclick = () => go({ view: "check" });
+  for (const [name, step] of [["previous", -1], ["next", 1]]) {
+    byId(name).onclick = () => byId(name).ariaDisabled === "true" || go({ page: String(Number(state.page) + step) });
+  }
   byId("dialog").onclose = () => {
     const name = document.activeElement.value;
     show();
