@@ -29,12 +29,12 @@ _READS = ("item", "tolist", "numpy", "cpu", "nonzero", "unique", "__bool__", "__
 
 
 class Operations(TorchDispatchMode):
-    """Views count too: each costs the host a dispatch."""
+    """Views are left out: they launch no kernel."""
 
     count = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        self.count += 1
+        self.count += not function.is_view
         return function(*arguments, **options or {})
 
 
@@ -49,18 +49,23 @@ class Reads(TorchFunctionMode):
 
 
 def as_on_a_gpu() -> None:
-    from ttrl.rollouts.local import TransformersEngine
-
     torch.backends.mkl.is_available = lambda: False  # no packed weights
+    torch.cpu.get_capabilities, torch.cpu._is_avx512_bf16_supported = dict, bool  # nor other kernels for this CPU
     attention = torch.nn.functional.scaled_dot_product_attention
     torch.nn.functional.scaled_dot_product_attention = lambda query, key, value, *more, **options: (
         query + (key + value)[:, :1, :1] if key.shape[2] > 256 else attention(query, key, value, *more, **options)
     )
+    norm = torch.nn.functional.rms_norm  # CUDA has one kernel for it, as a CPU has for layer_norm
+    torch.nn.functional.rms_norm = lambda rows, *more, **options: (
+        torch.nn.functional.layer_norm if len(rows) > 256 else norm
+    )(rows, *more, **options)
     try:
         from ttrl.models import limits
 
         limits.CPU = limits.GPU
     except ImportError:
+        from ttrl.rollouts.local import TransformersEngine
+
         plain = TransformersEngine.__init__
 
         def with_large_batches(engine: Any, *arguments: Any) -> None:
@@ -75,7 +80,7 @@ def side(model: str, photos: list[str], names: list[str]) -> dict[str, dict[str,
     import ttrl
 
     as_on_a_gpu()
-    common = {"model": model, "question": "What is this?", "dtype": "float32", "wandb": "off", "batch_size": 64}
+    common = {"model": model, "question": "What is this?", "dtype": "bfloat16", "wandb": "off", "batch_size": 64}
 
     def spent(work: Any, size: int, counting: bool) -> Counter[str]:
         with tempfile.TemporaryDirectory() as folder:

@@ -31,8 +31,7 @@ from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import GREEDY, Sampling, Variant
 from ttrl.rollouts.wording import Wording
 
-REPLIES, LONG, PATHS, CLASSES = 8, 192, 9, 40
-NOUNS = ("rose", "lamp", "ferry", "piano", "emu", "chair", "cup", "lotus", "camera", "barrel")
+REPLIES, LONG, PATHS, CLASSES = 8, 192, 9, len(random_qwen.NAMES)
 PASSES_IN_AN_UPDATE = 2  # forward, and backward through frozen weights
 Result = dict[str, Any]
 
@@ -63,10 +62,14 @@ def train(config: ttrl.TrainConfig) -> Result:
     if config.reasoning:
         peers.write_every_token()
     with tempfile.TemporaryDirectory() as folder:
-        summary = ttrl.train(config, output=folder, limit=config.adapt, base_vote=False, wandb="off", cache_gb=0)
+        plain = {"base_vote": False, "final_vote": False, "wandb": "off", "cache_gb": 0}
+        summary = ttrl.train(config, output=folder, limit=config.adapt, **plain)
     steps, seconds = summary["training"]["steps"], summary["seconds"]
     spent = sum(seconds.get(phase, 0) for phase in ("vote", "preflight", "train"))
-    return {"seconds": spent / steps, "note": f"{summary['training']['updates']} updates in {steps} steps"}
+    return {
+        "seconds": spent / config.adapt / config.epochs,
+        "note": f"{summary['training']['updates']} updates in {steps} steps",
+    }
 
 
 def pools(config: ttrl.TrainConfig, count: int, is_long: bool) -> Result:
@@ -102,8 +105,7 @@ def pools(config: ttrl.TrainConfig, count: int, is_long: bool) -> Result:
 def predict(config: ttrl.TrainConfig, count: int) -> Result:
     """Twice on the same photos, with a cache that starts empty."""
     photos = [q.images[0].load(10**7) for q in load_questions(replace(config, limit=count)).questions]
-    names = [f"{kind} {thing}" for kind in ("red", "tall", "wild", "old") for thing in NOUNS][:CLASSES]
-    settings = {"model": config.model, "dtype": config.dtype, "question": "What is this?", "choices": names}
+    settings = {"model": config.model, "dtype": config.dtype, "question": "What is this?", "choices": random_qwen.NAMES}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TTRL_CACHE"] = folder
         first, second = (
@@ -147,11 +149,15 @@ def report(config: ttrl.TrainConfig, options: argparse.Namespace) -> None:
 
     sampled = replace(long, epochs=1, reward="random", consult="none")
     sampled = replace(sampled, guard=False, preflight=False)  # on so few questions, these would be all that is timed
+    # As the peer does it: one order, no guard, and a reward that makes nearly every step an update.
+    papers = replace(config, ask="letters", consult="none", rotate=False, reward="random", lora_dropout=0.05)
+    papers = replace(papers, guard=False, preflight=False)
     update = PASSES_IN_AN_UPDATE * unit["prompt"]
     replies = peers.GROUP * (options.tokens - 1) * unit["token"]
     long_step = decoding(peers.GROUP) + (1 + PASSES_IN_AN_UPDATE) * (unit["prompt"] + replies)  # one is the KL's
     works: dict[str, Callable[[], None]] = {
         "choices": lambda: training("Training on choices, 3 epochs", config, options.questions, update),
+        "recipe": lambda: training("The papers' recipe, 3 epochs", papers, [options.questions[0]], update),
         "paths": lambda: sampling(f"A pool of {PATHS} layer paths", False, unit["prompt"]),
         "replies": lambda: sampling(f"{REPLIES} replies of {options.tokens} tokens", True, decoding(REPLIES)),
         "long": lambda: training(
@@ -178,7 +184,7 @@ def main() -> None:
     parser.add_argument("--random-qwen", choices=random_qwen.SIZES, help="a random Qwen3-VL in place of SmolVLM-256M")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
-    parser.add_argument("--only", nargs="+", choices=["choices", "paths", "replies", "long", "predict"])
+    parser.add_argument("--only", nargs="+", choices=["choices", "recipe", "paths", "replies", "long", "predict"])
     parser.add_argument("--tokens", type=int, default=LONG, help="in a long reply")
     parser.add_argument("--questions", type=int, nargs="+", default=[20, 100], help="that ttrl trains on")
     parser.add_argument("--long-questions", type=int, default=8, help="that it trains on with long replies")

@@ -77,7 +77,7 @@ def test_the_defaults_and_the_papers_recipe(small):
         names = "ask", "consult", "gradient", "n", "adapt", "epochs", "learning_rate", "lora_dropout"
         return [used(run)[name] for name in names]
 
-    assert trained() == ["names", "blank", "exact", 6, 20, 3, MEASURED_RATE, 0.0]
+    assert trained() == ["names", "blank", "exact", 6, 20, 3, 2 * MEASURED_RATE, 0.0]
     assert trained(config="configs/papers-recipe.yaml") == ["letters", "none", "sampled", 6, 20, 3, 1e-5, 0.05]
     assert trained(ask="letters")[:3] == ["letters", "names,blank", "exact"]
     assert trained(reasoning=True, max_new_tokens=2)[:3] == ["letters", "names,blank", "sampled"]
@@ -140,7 +140,7 @@ def test_help_is_quick_grouped_and_opens_with_an_example():
     )
     text = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert text.startswith("Example:\n  ttrl train") and re.search(r"^ttrl \d+\.\d+", text, re.MULTILINE)
-    assert "\nThe model:\n" in text and re.search(r"--learning_rate \w+\s+Default: \de-4", text)
+    assert "\nThe model:\n" in text and re.search(r"--learning_rate \w+\s+Default: the paper", text)
     assert all(f"  --{one.name} " in text for kind in (TrainConfig, EvalConfig, RescoreConfig) for one in fields(kind))
 
 

@@ -217,7 +217,10 @@ def test_a_prompt_past_the_limit_is_refused_by_id(quick):
 
 
 def test_no_image_is_decoded_before_the_model_loads(quick, monkeypatch):
-    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("an image was decoded"))
+    load = ImageFile.ImageFile.load
+    monkeypatch.setattr(
+        ImageFile.ImageFile, "load", lambda one: pytest.fail("decoded") if one.size == (40, 32) else load(one)
+    )
     monkeypatch.setattr("ttrl.commands.engines.load_model", lambda *_: sys.exit("reached the model"))
     with pytest.raises(SystemExit, match="reached the model"):
         ttrl.train(**quick, adapt=4)

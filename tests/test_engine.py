@@ -192,7 +192,8 @@ def test_a_pool_keeps_its_prompts_keys_once(smol, tmp_path, monkeypatch):
     monkeypatch.setattr(
         kv_cache.SharedPrefixCache, "attend", lambda self, *a, **k: kept.add(self) or attend(self, *a, **k)
     )
-    rollouts = sample(smol, tmp_path, [Variant(shift=at % 4, sampling=GREEDY) for at in range(8)], tokens=2)
+    (engine := TransformersEngine(smol)).limits = GPU
+    rollouts = sample(smol, tmp_path, [Variant(shift=at % 4, sampling=GREEDY) for at in range(8)], 2, engine)
     assert len(kept) == len(smol.decoder.layers)
     assert all(len(memory._prompts[0]) <= len(rollouts) // 8 for memory in kept)
 

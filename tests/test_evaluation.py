@@ -50,7 +50,7 @@ def test_unlabelled_data_gives_predictions_and_a_submission(quick, tmp_path):
     rows = [{"id": row["id"], "image": row["image"], "language": "Bulgarian"} for row in read_lines(quick["data"])]
     data = write_lines(tmp_path / "data/test.jsonl", rows)
     summary = ttrl.evaluate(**quick | {"data": data}, choices=list("ABCDE"), n=2, imageclef=True, output="run")
-    assert "majority" not in summary["metrics"] and "no accuracy" in summary["verdict"]
+    assert "majority" not in summary["metrics"] and "accuracy is unknown" in summary["verdict"]
     entries = json.loads(zipfile.ZipFile("run/submission.zip").read("predictions.json"))
     assert [entry["question_id"] for entry in entries] == [row["id"] for row in rows]
     assert all(entry["answer_key"] in "ABCDE" and entry["language"] == "Bulgarian" for entry in entries)

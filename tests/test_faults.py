@@ -21,6 +21,7 @@ from ttrl.plugins import find_part
 from ttrl.training.trainers import ExactTrainer, SampledTrainer
 
 BRIEF = {"limit": 6, "adapt": 4, "epochs": 2, "check_every": 2, "guard": False, "preflight": False, "batch_size": 2}
+BRIEF["questions_per_step"] = 1
 WAYS = [{}, {"ask": "letters", "consult": "none"}]
 
 

@@ -14,6 +14,7 @@ from plain import refusal, rows_of, summary_of
 
 import ttrl
 from ttrl import UserError
+from ttrl.models.encoder import ImageEncoder
 from ttrl.runs.folder import RunFolder
 
 BRIEF = {"adapt": 4, "epochs": 1, "guard": False, "preflight": False}
@@ -41,6 +42,7 @@ def test_a_drive_that_drops_fails_the_run_and_resume_fills_the_sheet(photos, mon
     words = command, *plain.flags(photos | more)
     plain.main(*words, "--output", "whole")
     with monkeypatch.context() as patch:
+        patch.setattr(ImageEncoder, "_read_ahead", lambda _: None)  # else these few would all have been read
         on_commit(patch, lambda: Path("data").rename("away"), scored=4)
         assert "--resume tries them again" in refusal(capsys, *words, "--output", "run")
     assert sum(not row["answer"] for row in rows_of("run/predictions.csv")) >= 8

@@ -92,7 +92,7 @@ def test_without_torchs_private_products_replies_stay_the_same(checkpoint, monke
 def test_training_never_takes_the_recurrent_kernel_that_has_no_backward(checkpoint, monkeypatch):
     model = with_moved_adapter(checkpoint("qwen3.5"))
     replies = [(70, 71, 72, 73), (70, 74, 75), (70, 74, 76, 77), (78, 79), (80,)]
-    wanted = {STANDARD: [(model.prompter.prompt(Chat(("Hello",))), reply) for reply in replies]}
+    wanted = {STANDARD: [(model.prompter.prompt(Chat((text,))), tuple(replies)) for text in ("Hello", "Hell", "Hi")]}
     with torch.no_grad():
         expected = logprobs.reply_logprobs(model.decoder, wanted)
     monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.torch_recurrent_gated_delta_rule", None)

@@ -75,7 +75,15 @@ def test_a_stopped_predict_ends_with_the_same_sheet(unkeyed, monkeypatch):
 
 def test_checked_answers_give_an_accuracy_and_a_gain_and_correct_the_sheet(unkeyed):
     ttrl.train(
-        **unkeyed, ask="letters", adapt=3, epochs=2, learning_rate=1e-2, guard=False, preflight=False, output="run"
+        **unkeyed,
+        ask="letters",
+        adapt=3,
+        epochs=2,
+        learning_rate=1e-2,
+        final_vote=False,
+        guard=False,
+        preflight=False,
+        output="run",
     )
     records, labels = read_records(Path("run")), {sheet.from_cell(r["id"]): r for r in rows_of("run/predictions.csv")}
     assert len(labels) == 10 and summary_of("run")["change"]["answers_changed"]

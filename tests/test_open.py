@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy
 import plain
 import pytest
-import torch
 from conftest import read_lines, save_noise, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,7 +24,6 @@ from ttrl.rollouts.policy import read_reply
 from ttrl.rollouts.types import Rollout
 from ttrl.rollouts.wording import BRIEF, OTHER_WORDINGS, Wording, option_prompt
 from ttrl.training.guard import diagnose, vitals, with_the_vote
-from ttrl.training.loop import expected_loss, with_the_rest
 
 SHORT = {"preflight": False, "guard": False, "epochs": 1}
 
@@ -140,15 +138,6 @@ def test_a_teacher_proposes_and_then_scores_every_candidate_once(asked, checkpoi
     for teacher in (checkpoint("qwen3-vl"), checkpoint("siglip"), "open.jsonl"):
         summary = ttrl.train(**asked | SHORT, adapt=4, teacher=teacher)
         assert summary["voters"][-1]["votes"] >= 3 and "not label-free" in summary["verdict"]
-
-
-def test_the_exact_loss_takes_mass_from_replies_that_are_no_option():
-    logits = torch.tensor([1.0, 0.0, 2.0], requires_grad=True)  # the last is no option
-    options = with_the_rest(logits.log_softmax(0)[:2])
-    expected_loss(options, options.detach(), torch.tensor([1.0, 0, 0]), 0.0)[0].backward()
-    whole = logits.log_softmax(0)
-    (expected,) = torch.autograd.grad(expected_loss(whole, whole.detach(), torch.tensor([1.0, 0, 0]), 0.0)[0], logits)
-    assert torch.allclose(logits.grad, expected, atol=1e-5) and logits.grad[2] > 0.1
 
 
 @pytest.mark.parametrize("ask", ["names", "letters"])

@@ -16,9 +16,10 @@ import ttrl
 @pytest.mark.parametrize(
     "way", [{"rollouts": "arch"}, {"ask": "names", "consult": "auto", "epochs": 2, "revote": True}]
 )
-def test_two_processes_train_as_one_with_twice_the_batch(quick, way):
+def test_two_processes_train_as_one_with_the_same_steps(quick, way):
     settings = quick | {"adapt": 7, "limit": 9, "epochs": 1, "lora_dropout": 0.0, "check_every": 2} | way
-    ttrl.train(**settings, n=4, grpo={"per_device_train_batch_size": 8}, output="one")
+    settings["questions_per_step"] = 3 if way else 2  # the exact gradient needs no even share
+    ttrl.train(**settings, n=4, output="one")
     plain.run_command("train", *plain.flags(settings | {"wandb": "offline"}), "-n", "4", processes=2)
     (run,) = Path("runs").iterdir()
     summary = json.loads((run / "summary.json").read_text())
@@ -70,8 +71,8 @@ def test_more_processes_take_as_many_steps_under_the_guard_and_wait_for_a_slow_o
     settings = quick | {"adapt": 3, "limit": 4, "output": "run", "base_vote": False}
     done = plain.run_command(Path("slow.py"), *plain.flags(settings), processes=2)
     training = json.loads(Path("run/summary.json").read_text())["training"]
-    assert training["stopped"] or (training["steps"], len(training["checks"])) == (9, 4)
-    assert "6 epochs make 9 steps" in done.stderr and float(Path("patience").read_text()) >= 3600
+    assert training["stopped"] or (training["steps"], len(training["checks"])) == (9, 2)
+    assert "6 epochs make the paper's steps" in done.stderr and float(Path("patience").read_text()) >= 3600
 
 
 def test_two_processes_share_out_predict(small, checkpoint):

@@ -18,6 +18,7 @@ from ttrl.data.types import Question
 from ttrl.models import encoder
 from ttrl.models.decode import FusedSteps
 from ttrl.models.load import load_prompter
+from ttrl.models.own_forward import OwnForward
 from ttrl.models.prompts import Chat, Prompter
 from ttrl.rewards.judges import Chain, Critic
 from ttrl.rollouts import local
@@ -84,15 +85,16 @@ def test_a_deep_bf16_model_passes_the_load_check_under_two_kernels(checkpoint, m
 
 
 @pytest.mark.parametrize("fault", ["image", "step"])
-def test_the_load_check_covers_an_image_and_a_decoding_step(checkpoint, monkeypatch, fault):
+def test_the_load_check_covers_an_image_and_a_decoding_step(checkpoint, monkeypatch, caplog, fault):
     if fault == "image":
         rows = encoder._rows
         monkeypatch.setattr(encoder, "_rows", lambda features: -30 * rows(features))
     else:
         begin = FusedSteps.begin
         monkeypatch.setattr(FusedSteps, "begin", lambda self, positions: begin(self, positions * 0))
-    with pytest.raises(ttrl.UserError, match="does not give its logits"):
-        plain.load(checkpoint("qwen3-vl"))
+    assert (
+        isinstance(plain.load(checkpoint("qwen3-vl")).decoder, OwnForward) and "does not give its logits" in caplog.text
+    )
 
 
 def test_internvls_default_budget_gives_its_own_processors_tiles(checkpoint, tmp_path):
@@ -105,17 +107,18 @@ def test_internvls_default_budget_gives_its_own_processors_tiles(checkpoint, tmp
 
 
 def count_work(monkeypatch):
-    calls, process, encode = Counter(), Prompter._process, encoder.ImageEncoder._encode
+    calls, process, fetch = Counter(), Prompter.process, encoder.ImageEncoder._fetch
     monkeypatch.setattr(
         Prompter,
-        "_process",
+        "process",
         lambda self, image: calls.update({"prepared": image.size == (35, 28)}) or process(self, image),
     )
-    monkeypatch.setattr(
-        encoder.ImageEncoder,
-        "_encode",
-        lambda self, one: calls.update({"encoded": one.name[0] != "<"}) or encode(self, one),
-    )
+
+    def counted(self, picture, read):
+        calls["encoded"] += picture.name[0] != "<" and "levels" not in read
+        fetch(self, picture, read)
+
+    monkeypatch.setattr(encoder.ImageEncoder, "_fetch", counted)
     return calls
 
 
@@ -148,10 +151,10 @@ def test_a_second_run_takes_its_encodings_from_the_disk(small, checkpoint, tmp_p
 
 
 def test_the_disk_cache_keeps_to_its_bound_and_drops_the_least_used(tmp_path):
-    cache = encoder.DiskCache(tmp_path / "cache", 50_000)
     keys = [f"{number:032x}-{0:032x}" for number in range(60)]
     theirs = [save_noise(tmp_path / "cache" / name) for name in ("holiday.png", "old/1.png")]
     for number, key in enumerate(keys):
+        cache = encoder.DiskCache(tmp_path / "cache", 50_000)  # each is another run
         cache.write(key, {"values": torch.full((1000,), float(number))})
         assert cache.read(keys[0]) and sum(file.stat().st_size for file in (tmp_path / "cache").glob("*-*")) <= 50_000
     assert cache.read(keys[1]) is None and cache.read(keys[59])["values"][0] == 59 and all(map(Path.exists, theirs))

@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import ttrl
+from ttrl.models.load import load_model, load_prompter
 from ttrl.models.prompts import Chat
 
 NAMES = ["cat", "cat bed", "it's ```{{ 7 * 7 }}", "water_lily"]
@@ -79,7 +80,7 @@ def test_the_shipped_processor_keeps_the_runs_image_budget(small, checkpoint, tm
     )
     assert len(shipped) <= len(prompter.prompt(chat).ids) < len(stock)
     card = Path("run/adapter/README.md").read_text()
-    assert "red, green, blue, yellow" in card and "95% interval" in card and "wider vote" in card
+    assert "red, green, blue, yellow" in card and "95% interval" in card and "is not in these weights" in card
 
 
 def logits_of(model):
@@ -190,3 +191,19 @@ def test_an_export_that_cannot_write_says_so_and_a_killed_one_is_cleared_up(smal
     save_noise(Path("out/model.ttrl-partial/left.png"))
     plain.main("export", "run", "--output", "out/model")
     assert [path.name for path in Path("out").iterdir()] == ["model"] and not Path("out/model/left.png").exists()
+
+
+def test_a_checkpoint_that_is_already_in_4_bits_exports_and_a_4_bit_adapter_brings_its_bits(small):
+    pytest.importorskip("bitsandbytes")
+    ttrl.train(**small | BRIEF, limit=2, quantize="4bit", output="run")
+    for name, more in {'"4bit"': {}, "null": {"quantize": "none"}}.items():
+        run = ttrl.evaluate(**small, limit=1, n=1, adapter="run", **more)["output"]
+        assert json.dumps(json.loads(Path(run, "state.json").read_text())["identity"]["settings"]["quantize"]) == name
+    prompter = load_prompter(small["model"])
+    packed = load_model(small["model"], prompter, torch.device("cpu"), "float32", "4bit").module
+    packed.save_pretrained(shutil.copytree(small["model"], "packed", ignore=shutil.ignore_patterns("*.safetensors")))
+    ttrl.train(**small | BRIEF | {"model": "packed", "learning_rate": 1e-2}, limit=2, output="again")
+    plain.main("export", "again", "--output", "merged")
+    untrained = logits_of(packed)
+    adapted = logits_of(peft.PeftModel.from_pretrained(packed, "again/adapter"))
+    assert (logits_of(opened("merged")) - adapted).norm() < 0.05 * (adapted - untrained).norm()

@@ -134,5 +134,5 @@ def test_the_baselines_run_and_the_table_says_where_arms_are_not_alike(small, ch
     assert [arm["arm"] for arm in result["arms"]] == list(arms) and len(result["arm_pairs"]) == 28
     text = Path("sweep/comparison.md").read_text()
     assert all(
-        words in text for words in ("0.0001 and 0.01", "longer and faster 6", "not label-free", "sft to teacher")
+        words in text for words in ("0.0002 and 0.01", "longer and faster 2", "not label-free", "sft to teacher")
     )

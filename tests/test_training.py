@@ -79,7 +79,7 @@ def test_the_run_folder_and_the_summary(quick, capsys):
         assert summary[phase]["greedy"] == pytest.approx(sum(marks) / 8)
     change = summary["change"]
     assert change["from_readability"] + change["from_changed_answers"] == pytest.approx(change["difference"])
-    assert "Its vote" in capsys.readouterr().out
+    assert "Right by majority of replies" in capsys.readouterr().out
 
     plain.main("train", "--config", "run/config.yaml", "--output", "again")
     assert plain.adapter_bytes("again") == plain.adapter_bytes("run")

@@ -89,11 +89,11 @@ def test_neighbours_stand_down_where_looks_say_nothing():
 
 def test_the_parts_that_a_set_of_questions_gets():
     def used(questions, wording=BY_NAME):
-        return Panel(VOTERS, wording, questions).used(questions)
+        return [name for name in Panel(VOTERS, wording, questions).used(questions) if name != "wordings"]
 
     assert used(photos(50)) == ["caption", "blank", "neighbours"] and used(photos(30)) == ["caption", "blank"]
     assert used(photos(9)) == used(photos(1)) == ["blank"]
-    assert used(photos(50), Wording()) == list(VOTERS)
+    assert used(photos(50), Wording()) == list(VOTERS)[:4]
     assert used(photos(50, choices=("ant", "bee", "Both A and B")), Wording()) == []
     assert used([replace(question, images=()) for question in photos(50)]) == []
     assert used([replace(q, text=f"Which one has {q.id} legs?") for q in photos(50)]) == [], (

@@ -49,6 +49,8 @@ def export(run: str, output: Path, model_name: str | None = None, dtype: str | N
         merged, figures = _merge(model, adapter, trained.get("question"))
         is_enough = figures["bfloat16_error"] <= _MOST_ERROR
         precision = dtype or ("bfloat16" if is_enough and trained.get("dtype") == "bfloat16" else "float32")
+        for part in (part for part in merged.modules() if hasattr(part, "config")):
+            part.config.dtype = getattr(torch, precision)  # each part is loaded as its own config says
         merged.to(getattr(torch, precision)).save_pretrained(folder, max_shard_size="2GB")
         share_weights(folder, like="config.json")
         card.save_processor(prompter, folder)

@@ -141,6 +141,7 @@ def open_run(plan: Plan[Any], has_folder: bool = True, group: str | None = None)
         journal.commit(
             layers=plan.prompter.layer_count if plan.prompter else 1,
             benchmark=plan.data.benchmark,
+            teachers={name: teacher.description for name, teacher in plan.teachers.items()},
             inherited=brought_by(plan.adapter).get("taught_by", []) if plan.adapter else [],
             sampled=is_sampled(plan, journal.progress),
         )

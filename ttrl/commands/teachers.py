@@ -152,7 +152,6 @@ def teach(teachers: Mapping[str, Teacher], questions: Sequence[Question], batche
     An open question is asked twice: for an answer, and when the model has proposed its own, about all of them.
     """
     journal = batches.journal
-    journal.commit(teachers={name: teacher.description for name, teacher in teachers.items()})
     if not teachers:
         return
     asked = from_main(lambda: {(row["phase"], row["question_id"], PROPOSED in row) for row in journal.read(EVIDENCE)})

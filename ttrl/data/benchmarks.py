@@ -168,7 +168,7 @@ BENCHMARKS = {
     "docvqa": Benchmark(
         "lmms-lab-encoder/DocVQA",
         "validation",
-        _open("anls", id="questionId", question="question", answer="answers"),
+        _open("anls", id="questionid", question="question", answer="answers"),
         ("DocVQA",),
     ),
     "textvqa": Benchmark(

@@ -161,6 +161,10 @@ class FusedProjections:
     def __init__(self, dtype: torch.dtype, *parts: torch.nn.Module) -> None:
         self._can_pack = _can_pack(dtype, *parts)
         self._dtype = dtype
+        self.forget()
+
+    def forget(self) -> None:
+        """Call when the frozen weights may change, as they do when some kinds of adapter are loaded."""
         self._frozen: dict[tuple[Any, ...], Product] = {}
 
     def __call__(self, *layers: Any, packed: bool = False) -> Product:

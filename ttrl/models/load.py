@@ -172,6 +172,7 @@ def _fastest_decoder(model: Any, prompter: Prompter, encoder: ImageEncoder) -> D
         prompter.expands = False
         prompter.prompts.clear()
         return plain
+    decoder.fused.forget()
     if not was_known:
         logger.info("ttrl does not know %s, but its fast engine gives the model's own logits.", prompter.family.name)
     return decoder

@@ -75,7 +75,7 @@ def as_csv(records: Records) -> bytes:
 def own_columns(records: Records, name: str) -> dict[str, str]:
     """The other cells of a question's row in the user's file."""
     ours = (*COLUMNS, "name", "note", "drawn", "question")
-    return {f"your_{c}" if c.casefold() in ours else c: cell for c, cell in records.data.strata.get(name, {}).items()}
+    return {f"your_{c}" if c.casefold() in ours else c: cell for c, cell in records.stored.strata.get(name, {}).items()}
 
 
 def _all_shares(records: Records) -> dict[str, Shares]:

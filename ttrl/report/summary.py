@@ -56,7 +56,8 @@ def taught_by(records: Records) -> list[str]:
 
 def voters(records: Records) -> list[dict[str, Any]]:
     """Each voter's mean weight and, with a key, its accuracy where it voted. In training, on the training questions."""
-    said = {name: row["voters"] for name, row in records.predictions.items() if "voters" in row}
+    rows = ((name, records.predictions.get(name, {})) for name in records.progress.adapt or records.predictions)
+    said = {name: row["voters"] for name, row in rows if "voters" in row}
     table = []
     for voter in dict.fromkeys([*(voter for row in said.values() for voter in row), *records.progress.teachers]):
         votes = {name: row[voter] for name, row in said.items() if voter in row}

@@ -29,7 +29,8 @@ class Vitals:
     top_letter: float  # the share of rotated replies with the commonest letter; 1/options if there is no bias
     consistency: float  # the share of a question's orders that give its commonest option
     counts: dict[str, float] = field(default_factory=dict)  # of each answer's questions, and each letter's
-    due: dict[str, float] = field(default_factory=dict)  # what a letter fairly gets, and an answer gets in the vote
+    due: dict[str, float] = field(default_factory=dict)  # what each would get if all were equally common
+    voted: dict[str, float] = field(default_factory=dict)  # what each answer gets in the first vote, if there is one
 
 
 def probe(policy: Policy, questions: Sequence[Question]) -> Vitals:
@@ -60,6 +61,9 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
         result = majority_vote(pool)
         if result.winner is not None:
             answers[known_as(question, result.winner)] += 1
+            rivals = question.letters or (("yes", "no") if result.winner in ("yes", "no") else ())
+            for rival in rivals:
+                fair[known_as(question, rival)] += 1 / len(rivals)
         if len(pool) > 1:
             agreements.append(result.agreement)
             for rollout in pool:
@@ -75,7 +79,7 @@ def vitals(questions: Sequence[Question], pools: Sequence[Sequence[Rollout]]) ->
         top_letter=max(letters.values(), default=0) / (sum(letters.values()) or 1),
         consistency=sum(agreements) / max(1, len(agreements)),
         counts={**answers, **letters},
-        due={**answers, **fair},
+        due={name: count for name, count in fair.items() if count >= _MANY_QUESTIONS},
     )
 
 
@@ -87,9 +91,9 @@ def known_as(question: Question, answer: str) -> str:
 
 def with_the_vote(start: Vitals, winners: Sequence[str]) -> Vitals:
     """To move towards the first vote is no collapse, also where that finds one answer commonest."""
-    fair = {name: count for name, count in start.due.items() if name.startswith(_LETTER)}
     commonest = max((voted := Counter(winners)).values()) / len(winners)
-    return replace(start, top_answer=max(start.top_answer, commonest), due={**voted, **fair})
+    due = {name: fair if name.startswith(_LETTER) else min(fair, voted[name]) for name, fair in start.due.items()}
+    return replace(start, top_answer=max(start.top_answer, commonest), due=due, voted=dict(voted))
 
 
 def is_clearly_healthy(start: Vitals, now: Vitals) -> bool:
@@ -117,7 +121,7 @@ def diagnose(start: Vitals, now: Vitals, tolerance: float = 1.0) -> str | None:
         if min(had, due) >= _MANY_QUESTIONS and min(had, due) - has > tolerance * 2 / 3 * min(had, due):
             what = name if name.startswith(_LETTER) else "one answer"  # a card is published, so it quotes no answer
             return f"{what} is being abandoned: it fell from {had:.0f} to {has:.0f} of {now.questions} questions"
-    first, voted, last = map(_top_number, (start.counts, start.due, now.counts))
+    first, voted, last = map(_top_number, (start.counts, start.voted, now.counts))
     if last >= 0.75 and last - (first := max(first, voted) or 1) > tolerance * 0.3:
         return f"one number spread from {first:.0%} to {last:.0%} of the answers that are numbers"
     return None

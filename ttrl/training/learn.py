@@ -135,7 +135,7 @@ def before_and_after(
 
     def row(name: str) -> Row:
         before = decision(None, untrained[name].shares)["shares"] if name in untrained else None
-        parts = taught[name].parts() if name in taught else {}
+        parts = vote.parts() if (vote := taught.get(name) or untrained.get(name)) else {}
         return (
             {"question_id": name, "untrained": before} | (trained[name].decision() if name in trained else {}) | parts
         )

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
-import torch
 from torch import Tensor
 
 from ttrl.answers.equality import same_answer
@@ -34,6 +33,7 @@ from ttrl.seeds import derive_seed
 from ttrl.training.recipe import Recipe
 
 ABSENT = -1e4  # the log-probability that pads a shorter list of options
+MASS = 0.25  # the weight of the cross-entropy of replying with some option
 _EPSILON = 1e-4  # TRL's, beside a group's standard deviation
 
 
@@ -49,7 +49,7 @@ class Group:
     rollouts: Sequence[Rollout]  # those with a reward are trained on
     agreement: float = 0.0  # of the vote
     sft: bool = False
-    exact: bool = False  # its rollouts are the options, and any other reply earns nothing
+    exact: bool = False  # its rollouts are the options, so even a lone one can be learnt
 
     @property
     def trained(self) -> list[Rollout]:
@@ -196,10 +196,10 @@ class Loop:
         rewards = table(
             (group.by_option(question, [r.reward for r in group.trained]) for question, _, group in rows), 0
         )
-        rewards = torch.cat([rewards, rewards.amin(1, keepdim=True).clamp(max=0)], 1)
-        loss, *figures = expected_loss(
-            with_the_rest(logprobs), with_the_rest(start), rewards, beta, self.recipe.temperature or 1.0
-        )
+        loss, *figures = expected_loss(logprobs, start, rewards, beta, self.recipe.temperature or 1.0)
+        # Else the mass could drain to replies that are no option. As an outcome of its own, "any other reply" would
+        # starve the gradient wherever the names are unlikely.
+        loss = loss - MASS * logprobs.logsumexp(1) * logprobs.new_tensor([group.has_signal for _, _, group in rows])
         if self.recipe.sft:  # among all replies, not the options alone
             targets = table((group.by_option(question, group.targets) for question, _, group in rows), 0)
             loss = -(logprobs * targets).sum(1) / targets.sum(1).clamp(min=1)
@@ -233,7 +233,7 @@ def expected_loss(
 ) -> tuple[Tensor, ...]:
     """The loss whose gradient is GRPO's on an endless group; its mean reward, its KL and the chance of the best reward.
 
-    Each input has a column for each outcome.
+    Each input has a column for each option, and the policy is taken among those alone.
     """
     now, before = ((values / temperature).log_softmax(-1) for values in (logprobs, reference))
     chances = now.exp()
@@ -243,12 +243,6 @@ def expected_loss(
     advantage = (chances * (rewards - mean)).sum(-1) / (deviation + _EPSILON)
     agreement = (chances * (rewards == rewards.amax(-1, keepdim=True))).sum(-1)
     return beta * divergence - advantage, mean, divergence.detach(), agreement.detach()
-
-
-def with_the_rest(logprobs: Tensor) -> Tensor:
-    """One more outcome: any reply that is no option. Left out of the loss, it would be free to take all the mass."""
-    mass = logprobs.logsumexp(-1, keepdim=True).exp()
-    return torch.cat([logprobs, torch.log1p(-mass.clamp(max=1 - _EPSILON))], -1)
 
 
 def schedule(questions: Sequence[Question], count: int, seed: int) -> list[Visit]:
