@@ -209,3 +209,10 @@ def test_trainings_sheet_is_that_of_predict_and_its_summary_names_the_voters_tha
     assert "neighbours" not in summary["consult"] and "neighbours" in summary["labels_consult"]
     rows, labels = plain.rows_of("run/predictions.csv"), ttrl.predict(**small, adapter="run")
     assert [float(row["confidence"]) for row in rows] == pytest.approx([one.confidence for one in labels], abs=1e-3)
+
+
+def test_going_on_from_an_adapter_takes_the_kl_for_orders_that_the_vote_did_not_see(small):
+    settings = small | {"ask": "letters", "limit": 2, "n": 2, "guard": False, "preflight": False}
+    ttrl.train(**settings, output="first")
+    ttrl.train(**settings, adapter="first", output="second")
+    assert (lora_b("first") != lora_b("second")).any()

@@ -14,7 +14,8 @@ from ttrl.data.types import Question
 from ttrl.models import logprobs
 from ttrl.models.paths import STANDARD, LayerPath
 from ttrl.models.prompts import plain_picture
-from ttrl.rewards.voters import VOTERS, Panel
+from ttrl.rewards.panel import Panel
+from ttrl.rewards.voters import VOTERS
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.types import GREEDY, Ranking, Sampling, Variant
 from ttrl.rollouts.wording import BY_NAME, Wording, caption_prompt, in_a_caption, option_prompt, spoken, suits_names

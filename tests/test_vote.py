@@ -19,8 +19,9 @@ from ttrl.data.types import Question
 from ttrl.errors import CannotWork
 from ttrl.rewards import neighbours
 from ttrl.rewards.combine import combine
+from ttrl.rewards.panel import Panel
 from ttrl.rewards.vote import Vote
-from ttrl.rewards.voters import VOTERS, Panel
+from ttrl.rewards.voters import VOTERS
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.types import Pool
 from ttrl.rollouts.wording import BY_NAME, Wording

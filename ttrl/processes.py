@@ -86,8 +86,9 @@ def gather(items: Sequence[_Item]) -> list[_Item]:
 
 
 def own_share(items: Sequence[_Item]) -> Sequence[_Item]:
+    """The main process, which keeps the log, always gets one."""
     rank, count = world().process_index, world().num_processes
-    return items[rank * len(items) // count : (rank + 1) * len(items) // count]
+    return items[-(-rank * len(items) // count) : -(-(rank + 1) * len(items) // count)]
 
 
 def spread(work: Callable[[Sequence[_Item]], Sequence[_Result]], items: Sequence[_Item]) -> list[_Result]:

@@ -55,9 +55,7 @@ def check_training(config: TrainConfig, traits: RewardTraits) -> None:
         raise UserError("GRPO compares the rollouts of a group: --n must be at least 2, and --votes at least --n.")
     is_wide = config.gradient == "exact" or config.consult not in (None, "none") or config.teacher or config.otherwise
     if traits.frozen and is_wide and not config.resume:
-        raise UserError(
-            "The vote is held once and so is frozen already, so --reward frozen would be majority. Leave it out."
-        )
+        raise UserError("The vote is frozen already, so --reward frozen would be majority. Leave it out.")
     if config.loss == "sft" and (idle := [n for n in config.grpo if n.startswith(("beta", *SAMPLING_FIELDS))]):
         raise UserError(f"--grpo.{idle[0]} does not apply to --loss sft.")
     if "is_gold" in traits.takes and not traits.control:

@@ -85,10 +85,15 @@ def _written_whole(output: Path) -> Iterator[Path]:
 
 def _in_fp32_on_disk(model: Any, folder: Path) -> None:
     """Mapped from a file, the weights need not all be in memory at once."""
-    for weight in model.parameters():
-        with tempfile.TemporaryFile(dir=folder) as file:
+    weights = list(model.parameters())
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for weight in weights:
             file.write(weight.data.float().contiguous().numpy())
-            weight.data = torch.from_numpy(numpy.memmap(file, "float32", "r+", shape=weight.shape))
+        mapped = torch.from_numpy(numpy.memmap(file, "float32", "r+"))
+    for weight, values in zip(weights, mapped.split([weight.numel() for weight in weights]), strict=True):
+        weight.data = torch.from_numpy(values.numpy()).view_as(
+            weight
+        )  # a storage of its own, or it would count as tied
 
 
 @torch.no_grad()

@@ -36,7 +36,8 @@ from ttrl.report.sheet import check_for_imageclef
 from ttrl.rewards.combine import WORDINGS
 from ttrl.rewards.functions import REWARDS, Reward, bind
 from ttrl.rewards.functions import Traits as RewardTraits
-from ttrl.rewards.voters import VOTERS, Panel, Voter, VoterTraits
+from ttrl.rewards.panel import Panel, Voter, VoterTraits
+from ttrl.rewards.voters import VOTERS
 from ttrl.rollouts.types import LABELLING_SIZE, Pool, Sampling
 from ttrl.rollouts.wording import Wording, can_be_named, is_class_list, spoken
 from ttrl.runs.folder import refuse_if_used
@@ -158,6 +159,8 @@ def _steps(config: TrainConfig, stated: Collection[str], exact: bool, adapt: int
         raise UserError(
             f"Each process samples whole groups, so --questions_per_step must be a multiple of {processes}."
         )
+    if per_step < processes:
+        logger.warning("A step has %d questions for %d processes. Raise --questions_per_step.", per_step, processes)
     epochs = min(PAPER_EPOCHS, math.ceil(ENOUGH_VISITS / adapt)) if exact else PAPER_EPOCHS
     if not (exact or config.epochs or config.questions_per_step) and processes > 1:
         logger.warning(

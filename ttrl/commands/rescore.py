@@ -25,7 +25,7 @@ from ttrl.report import card
 from ttrl.report.answer_file import read_answers
 from ttrl.report.answers import given_answers
 from ttrl.report.sheet import check_for_imageclef
-from ttrl.rewards.voters import AFTER, EVALUATION, conclude
+from ttrl.rewards.panel import AFTER, EVALUATION, conclude
 from ttrl.rollouts.checked import UNITS, CheckedEngine, Ledger
 from ttrl.rollouts.policy import needing_repair, read_reply
 from ttrl.rollouts.types import Rollout

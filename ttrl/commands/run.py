@@ -146,9 +146,8 @@ def open_run(plan: Plan[Any], has_folder: bool = True, group: str | None = None)
             sampled=is_sampled(plan, journal.progress),
         )
         size = config.batch_size or (limits_of(world().device) if is_local(config) else GPU).questions
-        ask_teachers = partial(
-            teach, plan.teachers, plan.data.questions, batches := Batches(journal, size, ledger.lost)
-        )
+        batches = Batches(journal, size, ledger.lost)
+        ask_teachers = partial(teach, plan.teachers, plan.data.questions, batches)
         if not journal.progress.sampled:
             ask_teachers()
         yield Run(plan, replace(batches, ask_teachers=ask_teachers), ledger)

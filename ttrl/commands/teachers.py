@@ -31,9 +31,10 @@ from ttrl.report.answer_file import Finder
 from ttrl.report.sheet import from_cell
 from ttrl.rewards.combine import NEIGHBOURS, WORDINGS, own_scores
 from ttrl.rewards.contrastive import Contrastive
+from ttrl.rewards.panel import TEACHER, Candidates, Panel, Scores, Voter, as_said, evidence_row, one_for_each
 from ttrl.rewards.proposals import PROPOSED, Proposals
 from ttrl.rewards.served import ServedVoter
-from ttrl.rewards.voters import TEACHER, VOTERS, Candidates, Panel, Scores, Voter, as_said, evidence_row, one_for_each
+from ttrl.rewards.voters import VOTERS
 from ttrl.rollouts.checked import CheckedEngine, Ledger
 from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import GREEDY, LABELLING_SIZE, Pool, Variant
@@ -115,6 +116,7 @@ def _teacher(name: str, config: RunConfig, questions: Sequence[Question]) -> Tea
 
 def _as_a_voter(panel: Panel, questions: Sequence[Question], candidates: Candidates) -> Scores:
     """Another VLM says what its own voters do, on each photo alone."""
+    panel.policy.engine.expect(questions)
     pool, greedy = Pool(LABELLING_SIZE, rotate=True), [Variant(sampling=GREEDY)]
     variants = [greedy if question.is_open else pool.variants(question) for question in questions]
     said = panel.hear(questions, lambda: panel.policy.sample(questions, variants))

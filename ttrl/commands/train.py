@@ -21,7 +21,7 @@ from ttrl.models.adapters import add_adapter, load_adapter, ready_adapter, resto
 from ttrl.models.load import LoadedModel
 from ttrl.processes import from_main, world
 from ttrl.report.answers import given_answers
-from ttrl.rewards.voters import Panel
+from ttrl.rewards.panel import Panel
 from ttrl.runs.files import ADAPTER
 from ttrl.training.learn import CHECKPOINTS, before_and_after, learn
 from ttrl.training.loop import Loop

@@ -12,8 +12,8 @@ from ttrl.journal import EVIDENCE, PREDICTIONS, ROLLOUTS, Batches, Row, Rows, Wo
 from ttrl.predictions import Prediction, decision, prediction_of, with_answer
 from ttrl.processes import from_main
 from ttrl.rewards.combine import POOL
+from ttrl.rewards.panel import EVALUATION, Panel, Voter, as_said, evidence_row, hold_vote
 from ttrl.rewards.vote import Vote, support
-from ttrl.rewards.voters import EVALUATION, Panel, Voter, as_said, evidence_row, hold_vote
 from ttrl.rollouts.checked import UNITS, Ledger
 from ttrl.rollouts.policy import Repair, repair
 from ttrl.rollouts.types import Rollout

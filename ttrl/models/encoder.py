@@ -181,7 +181,11 @@ class DiskCache:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._room = 0  # bytes that may be written before the folder is measured again
-        self._used: dict[str, int] = {}  # the entries of this run, and their sizes
+        self._used, self._used_bytes = set[str](), 0  # the entries of this run
+
+    def _note(self, key: str, size: int) -> None:
+        self._used_bytes += size * (key not in self._used)
+        self._used.add(key)
 
     def read(self, key: str) -> Tensors | None:
         try:
@@ -192,13 +196,13 @@ class DiskCache:
             return None
         with contextlib.suppress(OSError):
             os.utime(self._folder / key)
-        self._used[key] = len(stored)
+        self._note(key, len(stored))
         return safetensors.torch.load(content)
 
     def write(self, key: str, tensors: Tensors) -> None:
         # Any more would evict this run's first entries, and a second pass over its photos would then find none.
-        self._used[key] = sum(tensor.nbytes for tensor in tensors.values())
-        if sum(list(self._used.values())) > _AFTER_EVICTION * self._limit:
+        self._note(key, sum(tensor.nbytes for tensor in tensors.values()))
+        if self._used_bytes > _AFTER_EVICTION * self._limit:
             return
         content = safetensors.torch.save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()})
         with contextlib.suppress(OSError):  # a full or read-only cache must not stop a run

@@ -13,8 +13,8 @@ from ttrl.errors import UserError
 from ttrl.journal import EVIDENCE
 from ttrl.predictions import NOT_TOLD, Prediction, name_of, prediction_of, with_answer
 from ttrl.report.answers import given_answers
+from ttrl.rewards.panel import AFTER, EVALUATION, conclude
 from ttrl.rewards.vote import Shares
-from ttrl.rewards.voters import AFTER, EVALUATION, conclude
 from ttrl.runs.files import read_lines
 from ttrl.runs.migrate import current_evidence
 from ttrl.runs.records import Records

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ttrl.data.formats.cells import some_of
-from ttrl.rewards.voters import TEACHER
+from ttrl.rewards.panel import TEACHER
 
 Summary = Mapping[str, Any]
 

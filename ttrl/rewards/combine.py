@@ -15,8 +15,7 @@ from ttrl.rewards.vote import Vote
 from ttrl.rewards.weights import by_agreement, by_disputes, weighed_sum
 from ttrl.rollouts.wording import OTHER_WORDINGS
 
-POOL, NAMES, CAPTION, BLANK, NEIGHBOURS = "pool", "names", "caption", "blank", "neighbours"
-WORDINGS = "wordings"
+POOL, NAMES, CAPTION, BLANK, NEIGHBOURS, WORDINGS = "pool", "names", "caption", "blank", "neighbours", "wordings"
 LOOKS, NONE = " (looks)", " (none)"  # after a voter's name: its vector for the photo, and its score for no listed class
 LEAST_REPEATS = 5  # of a question, for its photos to learn from one another
 LEAST_CAPTIONS = 10  # fewer cannot show whether captions have a bearing on the question
@@ -181,10 +180,8 @@ def _votes(
 def own_scores(tables: Tables, with_baseline: bool = True) -> tuple[numpy.ndarray, dict[str, float]]:
     """What the model itself says, and each voter's part. Its likelihoods of the names are calibrated together."""
     named = NAMES if NAMES in tables else POOL
-    total, parts = (
-        _with_wordings(tables)[named] - numpy.nan_to_num(tables.get(BLANK, 0), neginf=0),
-        {POOL: 1.0, named: 1.0},
-    )
+    total = _with_wordings(tables)[named] - numpy.nan_to_num(tables.get(BLANK, 0), neginf=0)
+    parts = {POOL: 1.0, named: 1.0}
     if CAPTION in tables:
         counts = not with_baseline or (len(total) >= LEAST_CAPTIONS and _go_together(total, tables[CAPTION]))
         total = (total + tables[CAPTION]) / 2 if counts else total

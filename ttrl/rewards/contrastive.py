@@ -12,7 +12,7 @@ from torch import Tensor
 from ttrl.data.images import UnreadableImage
 from ttrl.data.types import Question
 from ttrl.errors import NotFinite
-from ttrl.rewards.voters import Contrast
+from ttrl.rewards.panel import Contrast
 from ttrl.rollouts.wording import in_a_caption
 
 TEMPLATES = ("This is a photo of {name}.", "a photo of {subject}.", "{name}")

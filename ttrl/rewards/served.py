@@ -19,7 +19,7 @@ from ttrl.answers.markup import visible_text
 from ttrl.data.images import Picture, UnreadableImage
 from ttrl.data.types import MAX_NAME_CHARACTERS, NONE_OF_THESE, Question
 from ttrl.predictions import name_of, option_named
-from ttrl.rewards.voters import Candidates
+from ttrl.rewards.panel import Candidates
 from ttrl.rollouts.policy import read_reply
 from ttrl.rollouts.vllm import client_for
 from ttrl.rollouts.wording import Wording, spoken, suits_names

@@ -16,8 +16,8 @@ from ttrl.predictions import decision
 from ttrl.processes import own_share, world
 from ttrl.rewards.combine import NAMES
 from ttrl.rewards.favourite import Favourites
+from ttrl.rewards.panel import AFTER, SURVEY, TEACHER, Panel, hold_vote
 from ttrl.rewards.vote import Vote
-from ttrl.rewards.voters import AFTER, SURVEY, TEACHER, Panel, hold_vote
 from ttrl.rollouts.types import GREEDY, LABELLING_SIZE, Variant
 from ttrl.training.callback import GuardCallback
 from ttrl.training.guard import PROBE_QUESTIONS, Vitals, known_as, probe, with_the_vote

@@ -24,9 +24,9 @@ from ttrl.journal import EVIDENCE, Batches, Journal, Rows
 from ttrl.models.paths import STANDARD
 from ttrl.processes import from_main
 from ttrl.rewards.favourite import Favourites
+from ttrl.rewards.panel import SURVEY, Panel, hold_vote
 from ttrl.rewards.proposals import Proposals
 from ttrl.rewards.vote import Vote, majority_vote
-from ttrl.rewards.voters import SURVEY, Panel, hold_vote
 from ttrl.rollouts.policy import LogProbs, Policy, unrotate
 from ttrl.rollouts.types import Pool, Rollout, Variant
 from ttrl.seeds import derive_seed
@@ -187,12 +187,14 @@ class Loop:
         rows = [
             (self.proposals.closed(v.question), shift, group) for v, group in batch for shift in self._orders(v, group)
         ]
+        # First: the initial model's weights are swapped in, which a pass that awaits its gradient would not survive.
+        references = self._references([row[:2] for row in rows]) if beta else None
         logprobs = score([(question, self.policy.option_prompt(question, shift)) for question, shift, _ in rows])
 
         def table(values: Iterable[Sequence[float]], padding: float) -> Tensor:
             return logprobs.new_tensor([[*row, *[padding] * (logprobs.shape[1] - len(row))] for row in values])
 
-        start = table(self._references([row[:2] for row in rows]), ABSENT) if beta else logprobs.detach()
+        start = table(references, ABSENT) if references else logprobs.detach()
         rewards = table(
             (group.by_option(question, [r.reward for r in group.trained]) for question, _, group in rows), 0
         )

@@ -9,7 +9,7 @@ from ttrl.errors import UserError
 from ttrl.plugins import traits_of
 from ttrl.processes import PATIENCE, world
 from ttrl.rewards.functions import Reward, Traits
-from ttrl.rewards.voters import Panel
+from ttrl.rewards.panel import Panel
 
 if TYPE_CHECKING:
     from trl import GRPOConfig
