@@ -17,6 +17,8 @@ from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.prompts import plain_picture
 from ttrl.rollouts.wording import BY_NAME, option_prompt
+from ttrl.training import learn
+from ttrl.training.guard import Vitals
 from ttrl.training.loop import expected_loss
 
 SHADES = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
@@ -216,3 +218,10 @@ def test_going_on_from_an_adapter_takes_the_kl_for_orders_that_the_vote_did_not_
     ttrl.train(**settings, output="first")
     ttrl.train(**settings, adapter="first", output="second")
     assert (lora_b("first") != lora_b("second")).any()
+
+
+@pytest.mark.parametrize(("sick_at", "kept"), [({1}, 3), ({2, 3}, 1)])
+def test_under_a_frozen_vote_a_swing_may_pass_and_one_that_lasts_is_undone(small, monkeypatch, sick_at, kept):
+    monkeypatch.setattr(learn, "_probe", lambda loop, questions, step: Vitals(32, 0, float(step in sick_at), 0.3, 0, 0))
+    training = ttrl.train(**small, limit=4, epochs=3, check_every=1, preflight=False)["training"]
+    assert (training["steps"], training["kept_step"], bool(training["stopped"])) == (3, kept, kept < 3)

@@ -178,6 +178,7 @@ def test_the_guard_sees_one_favourite_letter_swapped_for_another():
         return vitals(questions, [[Rollout("", "", "ABCD"[a], shift=s) for s, a in enumerate(p)] for p in pools])
 
     assert "the letter D is being abandoned" in diagnose(with_letters("DDDDDABCA"), with_letters("AAAAABBCC"))
+    assert "the letter C is being abandoned" in diagnose(with_letters("DDDDDABCA"), with_letters("ABD"))
     assert not diagnose(with_letters("DDDDDABCA"), with_letters("DCBADDCBA"))
 
 

@@ -144,13 +144,13 @@ class TrainConfig(RunConfig):
         adapt: Questions to train on. The rest are held out. Default: half, from 20 to 256; 20 if sampled.
         split_seed: Picks them.
         score_on: Another file or folder to score on, in place of held-out questions.
-        epochs: Passes over them. Default: as many as make 400 visits, up to 3; 3 if sampled.
+        epochs: Passes over them. Default: as many as make 400 visits (200 on open questions), up to 3; 3 if sampled.
         questions_per_step: Across all processes. Default: 4; or one for each process, if sampled.
         gradient: exact is GRPO's expected gradient, for options and short answers. auto takes it wherever it can,
             except in the papers' recipe (--ask letters --consult none).
         loss: sft is plain cross-entropy on the rewarded answers, with no KL: a baseline.
         learning_rate: Default: the paper's 1e-5. For the exact gradient it falls to 0, from that times the root of
-            --questions_per_step; and from ten times more on a model up to 1,024 wide.
+            --questions_per_step; on a model up to 1,024 wide, from ten times more (five on open questions).
         revote: Hold the vote anew in each epoch, with the adapter as it is then.
         reward: majority, frequency, gated, frozen, certainty; the controls random, format, gold; or module:function.
         votes: Rollouts that vote. The first n are trained on. Default: n.

@@ -105,10 +105,12 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
 
     available = len(data.questions) if config.score_on else len(data.questions) // 2
     adapt = config.adapt or (min(MOST_QUESTIONS, max(PAPER_QUESTIONS, available)) if exact else PAPER_QUESTIONS)
-    per_step, epochs = _steps(config, stated, exact, adapt)
+    # Open answers are mostly learnt by heart, and a longer run only moves the other answers at random.
+    effort = 1.0 if all(question.choices for question in data.questions) else 0.5
+    per_step, epochs = _steps(config, stated, exact, effort * ENOUGH_VISITS / adapt)
     steps = math.ceil(min(adapt, len(data.questions)) * epochs / per_step)
     is_measured = exact and prompter.config.get_text_config().hidden_size <= MEASURED_WIDTH
-    rate = (MEASURED_RATE if is_measured else PAPER_RATE) * (per_step**0.5 if exact else 1)
+    rate = (effort * MEASURED_RATE if is_measured else PAPER_RATE) * (per_step**0.5 if exact else 1)
     rate = _unless_given(config.learning_rate, rate)
     recipe = Recipe(
         _bound(reward, config, with_metric(data, config.metric)),
@@ -149,7 +151,7 @@ def plan_training(given: Settings, memory: InMemory) -> tuple[Plan[TrainConfig],
     return _checked(plan), recipe
 
 
-def _steps(config: TrainConfig, stated: Collection[str], exact: bool, adapt: int) -> tuple[int, int]:
+def _steps(config: TrainConfig, stated: Collection[str], exact: bool, passes: float) -> tuple[int, int]:
     """The questions in a step, and the epochs."""
     processes, by_trl = world().num_processes, [name for name in config.grpo if name in STEP_FIELDS]
     if by_trl and "questions_per_step" in stated:
@@ -161,7 +163,7 @@ def _steps(config: TrainConfig, stated: Collection[str], exact: bool, adapt: int
         )
     if per_step < processes:
         logger.warning("A step has %d questions for %d processes. Raise --questions_per_step.", per_step, processes)
-    epochs = min(PAPER_EPOCHS, math.ceil(ENOUGH_VISITS / adapt)) if exact else PAPER_EPOCHS
+    epochs = min(PAPER_EPOCHS, math.ceil(passes)) if exact else PAPER_EPOCHS
     if not (exact or config.epochs or config.questions_per_step) and processes > 1:
         logger.warning(
             "A step covers %d questions, so %d epochs make the paper's steps.", processes, processes * epochs

@@ -172,6 +172,7 @@ def summarise_evaluation(records: Records) -> dict[str, Any]:
         "method": "contrastive" if is_contrastive else settings["method"],
         "selector": settings["selector"],
         "questions": len(pools),
+        "rotated": any(rollout.shift for pool in pools.values() for rollout in pool),
         "labelled": len(correct),
         "metrics": figures(scored, curve) | benchmark_scores(data, selected) | rates,
         "intervals": {name: accuracy(marked.values())["interval"] for name, marked in scored.items() if marked},

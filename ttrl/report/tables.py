@@ -30,11 +30,11 @@ _MEANINGS = {
     "diversity": "Variety is 1 - Self-BLEU: how little of a reply recurs in the others.",
 }
 VOTERS = {  # as a reader knows each, and what it does
-    "pool": ("the model", "its own scores, as it was asked"),
-    "names": ("names", "each option as the reply, with no list shown"),
-    "caption": ("captions", "each option as the end of “A photo of”"),
-    "wordings": ("wordings", "the question put in three other ways"),
-    "neighbours": ("look-alikes", "the votes of photos that look like it"),
+    "pool": ("the model", "The model votes as it was asked, in each order of any list."),
+    "names": ("names", "Names score each option as the reply, with no list shown."),
+    "caption": ("captions", "Captions score it as the end of “A photo of”."),
+    "wordings": ("wordings", "Wordings put the question in three other ways."),
+    "neighbours": ("look-alikes", "Look-alikes are the photos most like it."),
 }
 _MOST_CONFUSIONS = 3
 _COUNTED = ("Questions", "Right", "95% interval")
@@ -100,7 +100,7 @@ def _before_and_after(summary: Summary) -> Table:
         row(_LABELS[name], name)
     row("Answers changed", "", str(change["answers_changed"]))
     if summary["labelled"]:
-        row("  to right / to wrong", "", f"{change['fixed']} / {change['broken']}")
+        row("  fixed / broken", "", f"{change['fixed']} / {change['broken']}")
     notes += ["The first vote, held before training, is what it learnt from."] * ("agreement" in before)
     notes += [_MEANINGS[name] for name in ("unreadable", "truncated") if before[name] or after[name]]
     if left_out := summary["left_out"]:
@@ -117,6 +117,7 @@ def _evaluation(summary: Summary) -> Table:
     )
     last = summary["coverage"][-1] if summary["coverage"] else {}
     labels = _LABELS | ({"majority": "The vote"} if labelled_by(summary) == "the vote" else {})
+    labels |= {"alone": "The model alone, in several orders"} if summary.get("rotated") else {}
     labels |= {name: name for name in ("pass@1", f"pass@{last.get('k')}")}
     wanted = [name for name in metrics if name in labels and (metrics[name] or name not in ("unreadable", "truncated"))]
     shown = [name for name in wanted if is_research or not name.startswith(("diversity", "agreement", "pass@"))]
@@ -167,15 +168,15 @@ def by_voter(summary: Summary) -> Table | None:
         return None
     rows = [
         [voter_name(row["voter"]), f"{row['weight']:.2f}", percent(row.get("accuracy")), str(row["missing"] or "")]
-        + [VOTERS.get(row["voter"], ("", ""))[1]]
         for row in voters
     ]
     count = max((row["votes"] + row["missing"] for row in voters), default=0)
     title = f"The first vote, on {count} training" if summary["command"] == "train" else f"The vote, on {count}"
-    note = "A weight is how much a voter counts, and is found without answers."
+    note = "".join(f"{VOTERS[row['voter']][1]} " for row in voters if row["voter"] in VOTERS)
+    note += "A weight is how much a voter counts, and is found without answers."
     note += " Right is for its own choice." * any("accuracy" in row for row in voters)
-    header = ["Voter", "Weight", "Right", "Gave no vote", "What it goes by"]
-    return Table(f"{title} questions", header, rows, note, last_is_text=True).without_blanks() if rows else None
+    header = ["Voter", "Weight", "Right", "Gave no vote"]
+    return Table(f"{title} questions", header, rows, note).without_blanks() if rows else None
 
 
 def _shares(rows: Sequence[Summary], label: str, columns: Sequence[str]) -> list[list[str]]:

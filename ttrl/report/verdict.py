@@ -10,6 +10,7 @@ from ttrl.rewards.panel import TEACHER
 Summary = Mapping[str, Any]
 
 MANY_CUT_OFF = 0.2
+_WORTH_SAYING = 0.02
 _NAMED_LOST, _MANY_LOST = 3, 0.05
 _LEFT_OUT = "left out for an image that could not be read"
 
@@ -56,8 +57,8 @@ def _advice(summary: Summary) -> list[str]:
     if summary.get("training", {}).get("stopped"):
         sentences.append("Train again with a lower --learning_rate, or with a --teacher.")
     before, after = summary.get("before", {}), summary.get("after", {})
-    if before.get("majority", 0) > after.get("majority", after.get("greedy", 1)):
-        sentences.append("For labels, use `ttrl predict` without the adapter: the vote before training did better.")
+    if before.get("majority", 0) > after.get("majority", after.get("greedy", 1)) + _WORTH_SAYING:
+        sentences.append("For labels, run ttrl predict without the adapter: the vote before training did better.")
     return [*sentences, "Look at the least sure labels first."]
 
 
@@ -197,7 +198,8 @@ def _labels(summary: Summary) -> list[str]:
         f"(95% interval {low:.1%} to {high:.1%})."
     ]
     if "alone" in metrics:
-        sentences.append(f"The model alone gets {metrics['alone']:.1%} on the same.")
+        orders = ", over several orders of the options," * summary.get("rotated", False)
+        sentences.append(f"The model alone{orders} gets {metrics['alone']:.1%} on the same.")
     if len(summary["coverage"]) > 1 and summary["command"] == "eval":
         last = summary["coverage"][-1]
         guessing = f", where blind guessing reaches {last['guessing']:.1%}" if last["guessing"] else ""

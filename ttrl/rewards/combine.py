@@ -66,7 +66,7 @@ def _each_on_its_own(questions: Sequence[Question], said: Sequence[Said]) -> dic
     if BLANK in tables:
         tables[NAMES if NAMES in tables else POOL] -= _BLANK_OF_ITS_OWN * numpy.nan_to_num(tables[BLANK], neginf=0)
     weighed = {voter: table for voter, table in _with_wordings(tables).items() if voter != BLANK}
-    weights = by_agreement(weighed, [voter for voter in weighed if voter in _OWN])
+    weights = by_agreement(weighed, [voter for voter in weighed if voter in _OWN], questions[0].proposed)
     shares, named = softmax(weighed_sum(weighed, weights), axis=1), NAMES if NAMES in tables else POOL
     if WORDINGS in tables:
         weights |= {named: (1 - _REWORDED) * weights[named], WORDINGS: _REWORDED * weights[named]}

@@ -103,11 +103,15 @@ def _knows(agrees: numpy.ndarray, chance: numpy.ndarray) -> float:
     return float(expit(logsumexp(evidence) + numpy.log(_TRUST / len(kappas))))
 
 
-def by_agreement(tables: Mapping[str, numpy.ndarray], own: Sequence[str]) -> dict[str, float]:
-    """For questions of their own. The model's `own` voters agree in their errors too, so the fit flatters them."""
+def by_agreement(tables: Mapping[str, numpy.ndarray], own: Sequence[str], is_open: bool = False) -> dict[str, float]:
+    """For questions of their own. The model's `own` voters agree in their errors too, so the fit flatters them.
+
+    Open questions get no fit: most candidates are the model's own, so it would silence any teacher.
+    """
     model = sum((tables[voter] for voter in own[1:]), tables[own[0]])
     odds = {voter: _odds(model, table, None) for voter, table in tables.items() if voter not in own}
-    fitted = _likeliest({voter: table for voter, table in tables.items() if odds.get(voter, 1) > _LEAST}, own)
+    heard = {voter: table for voter, table in tables.items() if odds.get(voter, 1) > _LEAST}
+    fitted = dict.fromkeys(heard, 1.0) if is_open else _likeliest(heard, own)
     return {voter: fitted.get(voter, 0.0) * odds.get(voter, 2) / 2 for voter in tables}
 
 

@@ -35,8 +35,13 @@ class GuardCallback(TrainerCallback):
         probe: Callable[[int], Vitals | None],
         on_new_weights: Callable[[], None],
         more_progress: Callable[[], dict[str, Any]],
+        is_patient: bool = False,
     ) -> None:
-        """`probe` tries the model at a step. It gives no vitals where the guard is off."""
+        """`probe` tries the model at a step, and gives no vitals where the guard is off.
+
+        A patient guard judges only the last step: under a vote that is held once, a swing cannot feed itself.
+        """
+        self._is_patient = is_patient
         self._trainer, self._journal, self._every, self._probe = trainer, journal, every, probe
         self._on_new_weights, self._more_progress = on_new_weights, more_progress
         self._weights = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
@@ -91,6 +96,8 @@ class GuardCallback(TrainerCallback):
             return
         self._last_check = state.global_step
         is_safe = self._check(state.global_step)
+        if self._is_patient and not is_last:
+            self.stop_reason = None
         if self.stop_reason:
             self._fall_back()
             control.should_training_stop = True

@@ -118,7 +118,8 @@ def diagnose(start: Vitals, now: Vitals, tolerance: float = 1.0) -> str | None:
         return f"one answer spread from {start.top_answer:.0%} to {now.top_answer:.0%} of the questions"
     for name, due in start.due.items():
         had, has = start.counts.get(name, 0), now.counts.get(name, 0)
-        if min(had, due) >= _MANY_QUESTIONS and min(had, due) - has > tolerance * 2 / 3 * min(had, due):
+        least = _MIN_QUESTIONS_MOVED if name.startswith(_LETTER) else _MANY_QUESTIONS  # a letter is seen in each order
+        if min(had, due) >= least and min(had, due) - has > tolerance * 2 / 3 * min(had, due):
             what = name if name.startswith(_LETTER) else "one answer"  # a card is published, so it quotes no answer
             return f"{what} is being abandoned: it fell from {had:.0f} to {has:.0f} of {now.questions} questions"
     first, voted, last = map(_top_number, (start.counts, start.voted, now.counts))

@@ -80,6 +80,7 @@ def learn(
         partial(_probe, loop, questions),
         publish,
         progress,
+        is_patient=recipe.exact and not recipe.revote,
     )
     with journal.timing("train"):
         size = batch_size(arguments, recipe)
