@@ -36,6 +36,7 @@ PASSES_IN_AN_UPDATE = 2  # forward, and backward through frozen weights
 Result = dict[str, Any]
 
 
+@torch.no_grad()
 def units(config: ttrl.TrainConfig) -> Result:
     """Seconds for an image; and for the decoder's products, by the token in a long batch and in a decoding step."""
     model, question = peers.load_weights(config), load_questions(replace(config, limit=1)).questions[0]
