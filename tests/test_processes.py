@@ -18,7 +18,7 @@ import ttrl
 )
 def test_two_processes_train_as_one_with_the_same_steps(quick, way):
     settings = quick | {"adapt": 7, "limit": 9, "epochs": 1, "lora_dropout": 0.0, "check_every": 2} | way
-    settings["questions_per_step"] = 3 if way else 2  # the exact gradient needs no even share
+    settings["questions_per_step"] = 3 if "revote" in way else 2  # the exact gradient needs no even share
     ttrl.train(**settings, n=4, output="one")
     plain.run_command("train", *plain.flags(settings | {"wandb": "offline"}), "-n", "4", processes=2)
     (run,) = Path("runs").iterdir()

@@ -211,7 +211,7 @@ def test_on_a_gpu_every_family_trains_and_resumes(small, checkpoint, tmp_path, m
         "check_every": 2,
         "preflight": False,
     }
-    settings |= {"guard": False, "learning_rate": 1e-4}
+    settings |= {"guard": False, "learning_rate": 1e-4, "questions_per_step": 1}
     whole = ttrl.train(**settings, output="whole")
     with plain.stopping_at(monkeypatch, checkpoint="checkpoint-6"):
         ttrl.train(**settings, output="run")
