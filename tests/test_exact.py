@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import numpy
 import plain
@@ -16,10 +17,13 @@ import ttrl
 from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.prompts import plain_picture
+from ttrl.rewards.functions import majority
+from ttrl.rollouts.types import Pool, Rollout
 from ttrl.rollouts.wording import BY_NAME, option_prompt
 from ttrl.training import learn
 from ttrl.training.guard import Vitals
-from ttrl.training.loop import expected_loss
+from ttrl.training.loop import Group, Loop, Visit, expected_loss
+from ttrl.training.recipe import Recipe
 
 SHADES = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 
@@ -225,3 +229,14 @@ def test_under_a_frozen_vote_a_swing_may_pass_and_one_that_lasts_is_undone(small
     monkeypatch.setattr(learn, "_probe", lambda loop, questions, step: Vitals(32, 0, float(step in sick_at), 0.3, 0, 0))
     training = ttrl.train(**small, limit=4, epochs=3, check_every=1, preflight=False)["training"]
     assert (training["steps"], training["kept_step"], bool(training["stopped"])) == (3, kept, kept < 3)
+
+
+@pytest.mark.parametrize("rewards", [[0, 1, 0], [10, 11, 10], [-2, -1, -2]])
+def test_an_abandoned_answer_is_pulled_back_whatever_the_rewards_offset(rewards):
+    question = Question("q", "Colour?", (), tuple(SHADES))
+    group = Group([Rollout("q", "", at, reward=reward) for at, reward in zip("ABC", rewards, strict=True)], exact=True)
+    policy = SimpleNamespace(wording=BY_NAME, option_prompt=lambda *_: None)
+    logits = torch.tensor([[30.0, 0.0, 0.0]], requires_grad=True)
+    loop = Loop(policy, policy, Pool(1), Recipe(majority, exact=True))
+    loop.exact_loss([(Visit(question, 0), group)], lambda _: logits.log_softmax(1), 0)[0].backward()
+    assert logits.grad[0].tolist() == pytest.approx([0.25, -0.25, 0], abs=1e-3)

@@ -189,7 +189,7 @@ def test_finished_runs_open_rescore_compare_and_ship(old, capsys):
 @pytest.fixture
 def earlier_loss(monkeypatch):
     """Format 2's exact loss had one order a visit, and nothing for other replies. With that, all else must agree."""
-    monkeypatch.setattr(loop, "MASS", 0)
+    monkeypatch.setattr(loop, "LIKELIHOOD", 0)
     monkeypatch.setattr(
         loop.Loop,
         "_orders",

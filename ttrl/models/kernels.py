@@ -130,7 +130,8 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
 def _update(layer: Any, inputs: Tensor) -> Tensor:
     down, up = (matrix.to(inputs.dtype) for matrix in _low_rank(layer))
     if 0 < (chance := _dropout(layer)) < 1 and inputs.is_cpu:
-        inputs, down = inputs * _kept(inputs.shape, chance), down / (1 - chance)
+        kept = _kept(inputs.shape, chance).view(torch.uint8).to(inputs.dtype)  # a bool is cast slowly, and twice
+        inputs, down = inputs * kept, down / (1 - chance)
     elif chance:
         inputs = torch.dropout(inputs, chance, True)
     return linear(linear(inputs, down), up)

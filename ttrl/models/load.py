@@ -38,15 +38,16 @@ class LoadedModel:
     @contextlib.contextmanager
     def sampling_mode(self) -> Iterator[None]:
         """No dropout and no gradients, also when called from inside a training step."""
-        was_training = self.module.training
-        if was_training:
-            self.module.eval()
+        # Not `eval()` and `train()`, which take 40 ms for a model with an adapter.
+        training = [vars(part) for part in self.module.modules() if part.training] if self.module.training else []
+        for part in training:
+            part["training"] = False
         try:
             with torch.no_grad(), steady_attention():
                 yield
         finally:
-            if was_training:
-                self.module.train()
+            for part in training:
+                part["training"] = True
 
 
 @contextlib.contextmanager

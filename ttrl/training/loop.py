@@ -33,7 +33,7 @@ from ttrl.seeds import derive_seed
 from ttrl.training.recipe import Recipe
 
 ABSENT = -1e4  # the log-probability that pads a shorter list of options
-MASS = 0.25  # the weight of the cross-entropy of replying with some option
+LIKELIHOOD = 0.25  # the weight of the best answers' cross-entropy, beside the exact GRPO loss
 _EPSILON = 1e-4  # TRL's, beside a group's standard deviation
 
 
@@ -57,14 +57,17 @@ class Group:
 
     @property
     def has_signal(self) -> bool:
-        rewards = {rollout.reward for rollout in self.trained}
-        return any(self.targets) if self.sft else len(rewards) > 1 or (self.exact and any(self.targets))
+        rewards = {rollout.reward or 0.0 for rollout in self.trained}
+        any_positive = max(rewards, default=0.0) > 0
+        return any_positive if self.sft else len(rewards) > 1 or (self.exact and any_positive)
 
     @property
     def targets(self) -> list[float]:
-        """For SFT: each rollout's share of the positive rewards."""
-        rewards = [max(0.0, rollout.reward or 0.0) for rollout in self.trained]
-        return [reward / (sum(rewards) or 1) for reward in rewards]
+        """Of a cross-entropy. SFT shares it by the positive rewards; beside GRPO, the best rollouts have it all."""
+        rewards = [rollout.reward or 0.0 for rollout in self.trained]
+        best = max(rewards) if self.has_signal else None
+        weights = [max(0.0, reward) if self.sft else float(reward == best) for reward in rewards]
+        return [weight / (sum(weights) or 1) for weight in weights]
 
     def by_option(self, question: Question, values: Sequence[Any]) -> list[float]:
         """From a value for each trained rollout. Equal options have the same."""
@@ -199,12 +202,11 @@ class Loop:
             (group.by_option(question, [r.reward for r in group.trained]) for question, _, group in rows), 0
         )
         loss, *figures = expected_loss(logprobs, start, rewards, beta, self.recipe.temperature or 1.0)
-        # Else the mass could drain to replies that are no option. As an outcome of its own, "any other reply" would
-        # starve the gradient wherever the names are unlikely.
-        loss = loss - MASS * logprobs.logsumexp(1) * logprobs.new_tensor([group.has_signal for _, _, group in rows])
-        if self.recipe.sft:  # among all replies, not the options alone
-            targets = table((group.by_option(question, group.targets) for question, _, group in rows), 0)
-            loss = -(logprobs * targets).sum(1) / targets.sum(1).clamp(min=1)
+        targets = table((group.by_option(question, group.targets) for question, _, group in rows), 0)
+        # Among all replies, so the mass cannot drain to those that are no option. And unlike GRPO's gradient, this one
+        # does not vanish for an answer that has become unlikely, so an abandoned letter comes back.
+        cross_entropy = -(logprobs * targets).sum(1) / targets.sum(1).clamp(min=1)
+        loss = cross_entropy if self.recipe.sft else loss + LIKELIHOOD * cross_entropy
         return [values.mean() for values in (loss, *figures)]
 
     def _orders(self, visit: Visit, group: Group) -> list[int]:
