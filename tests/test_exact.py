@@ -1,5 +1,7 @@
 """GRPO's expected gradient, and training by it."""
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -18,6 +20,7 @@ from ttrl.data.images import Picture
 from ttrl.data.types import Question
 from ttrl.models.prompts import plain_picture
 from ttrl.rewards.functions import majority
+from ttrl.rollouts.policy import Policy
 from ttrl.rollouts.types import Pool, Rollout
 from ttrl.rollouts.wording import BY_NAME, option_prompt
 from ttrl.training import learn
@@ -229,6 +232,21 @@ def test_under_a_frozen_vote_a_swing_may_pass_and_one_that_lasts_is_undone(small
     monkeypatch.setattr(learn, "_probe", lambda loop, questions, step: Vitals(32, 0, float(step in sick_at), 0.3, 0, 0))
     training = ttrl.train(**small, limit=4, epochs=3, check_every=1, preflight=False)["training"]
     assert (training["steps"], training["kept_step"], bool(training["stopped"])) == (3, kept, kept < 3)
+
+
+def test_a_run_that_is_undone_shows_no_change_at_all(small, monkeypatch):
+    monkeypatch.setattr(learn, "_probe", lambda loop, questions, step: Vitals(32, 0, float(step > 0), 0.3, 0, 0))
+    sample, rounding = Policy.sample, itertools.count()
+
+    def rounded_by_the_batch(*arguments, **keywords):
+        error = next(rounding) * 1e-6
+        return [[replace(one, logprob=one.logprob - error) for one in pool] for pool in sample(*arguments, **keywords)]
+
+    monkeypatch.setattr(Policy, "sample", rounded_by_the_batch)
+    summary = ttrl.train(**small, ask="letters", preflight=False, epochs=1, output="run")
+    rows = read_lines(Path("run/rollouts.jsonl"))
+    before, after = ([row | {"phase": ""} for row in rows if row["phase"] == phase] for phase in ("before", "after"))
+    assert summary["training"]["stopped"] and before and before == after
 
 
 @pytest.mark.parametrize("rewards", [[0, 1, 0], [10, 11, 10], [-2, -1, -2]])

@@ -114,6 +114,8 @@ def before_and_after(
     panel, greedy, journal = loop.recipe.panel, [Variant(sampling=GREEDY)], batches.journal
     old, new = panel and panel.on(loop.initial, journal), panel and panel.on(loop.policy)
     labelling = replace(loop.pool, size=max(LABELLING_SIZE, loop.pool.size), rotate=True)  # as `predict` has it
+    # An adapter that was undone is the model alone. Asked in another batch, bf16 would flip some of its close calls.
+    undone = (outcome := journal.progress.training) and outcome.stopped and not outcome.kept_step
 
     def work(share: Sequence[Question]) -> Rows:
         """Both sides in one pass, so that each image is encoded once however small the cache."""
@@ -130,7 +132,7 @@ def before_and_after(
         if new and votes_after:
             rows[EVIDENCE] += new.poll(AFTER, share, lambda: [pool[1:] or pool for pool in after()])
         for (first, *votes), (last, *_) in zip(before(), after(), strict=True):
-            phases = [("before", first), *(("vote", rollout) for rollout in votes), ("after", last)]
+            phases = [("before", first), *(("vote", rollout) for rollout in votes), ("after", first if undone else last)]
             rows[ROLLOUTS] += [replace(rollout, phase=phase).to_row() for phase, rollout in phases]
         return rows
 
