@@ -46,9 +46,11 @@ def _caveats(runs: Sequence[Records]) -> list[str]:
             values = dict.fromkeys("the default" if (v := r.settings.get(name)) is None else str(v) for r in concerned)
             if len(values) > 1:
                 sentences.append(f"These runs had different {what}: --{name} was {' and '.join(values)}.")
+    helped = [(" and ".join(taught_by(run)), run.path.name) for run in runs]
+    for helpers in dict.fromkeys(helpers for helpers, _ in helped if helpers):
+        folders = ", ".join(name for theirs, name in helped if theirs == helpers)
+        sentences.append(f"With help from {helpers}, and so not label-free: {folders}.")
     for run in runs:
-        if helpers := " and ".join(taught_by(run)):
-            sentences.append(f"{run.path.name} had help from {helpers}, so it is not label-free.")
         pools = run.phases["after" if run.command == "train" else "eval"].values()
         if (share := metrics.reply_rates(pools)["truncated"]) >= MANY_CUT_OFF:
             sentences.append(f"In {run.path}, {share:.0%} of the replies were cut off.")
