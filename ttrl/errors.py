@@ -4,8 +4,8 @@ import re
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-# PEFT imports the first, which warns of optional kernels; the others note token ids that do not matter here.
-NOISY_LOGGERS = ("bitsandbytes", "transformers.trainer_utils", "transformers.configuration_utils")
+# PEFT imports the first two, which warn of optional kernels; the others note token ids that do not matter here.
+NOISY_LOGGERS = ("bitsandbytes", "kernels", "transformers.trainer_utils", "transformers.configuration_utils")
 
 
 class UserError(Exception):
