@@ -18,6 +18,7 @@ from ttrl.data.load import load_questions
 from ttrl.data.types import DataConfig, Question
 from ttrl.models.adapters import load_adapter
 from ttrl.models.prompts import Prompter
+from ttrl.report.tables import headline
 from ttrl.rewards.combine import combine
 from ttrl.rewards.proposals import merged
 from ttrl.rollouts.policy import read_reply
@@ -39,6 +40,18 @@ def asked(small):
 
 def candidates(run):
     return {row["question_id"]: row["candidates"] for row in read_lines(f"{run}/evidence.jsonl") if "candidates" in row}
+
+
+def test_a_labelling_runs_table_has_only_accuracies_under_right(asked):
+    ttrl.predict(**asked, output="run")
+    summary = plain.summary_of("run")
+    summary["metrics"] |= {"unreadable": 0.055, "truncated": 0.225}
+    table = headline(summary | {"without_repair": {"majority": 0.4}})
+    assert (list(table.header[1:]), [row[0] for row in table.rows]) == (
+        ["Right", "95% interval"],
+        ["The vote", "The model alone"],
+    )
+    assert "Unreadable replies: 5.5%. Cut-off replies: 22.5%." in table.note
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def spread_out(number):
     [
         (lambda request: "", "unreadable replies rose"),
         (lambda request: "D", "one letter rose"),
-        (lambda request: "ABCD"[int(request.question_id) % 4], "consistency under rotation fell"),
+        (lambda request: "ABCD"[int(request.question_id) % 4], "consistency across option orders fell"),
         (lambda request: shown_letter(request, "red"), "one answer spread"),
     ],
 )

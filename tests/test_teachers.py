@@ -76,7 +76,7 @@ def test_a_function_or_a_sheet_that_knows_outvotes_a_model_that_does_not(folder)
     plain.write_rows("my tool.csv", [*rows[2:], rows[0] | {"label": "mauve"}, {"file": "other.png", "label": "red"}])
     assert right(ttrl.predict(**folder, teacher=Path("my tool.csv"), output="run")) > 0.95
     assert (voter_of("run")["votes"], voter_of("run")["missing"]) == (46, 2) and voter_of("run")["weight"] > 0.5
-    assert "The vote heard a sheet of labels. 2 questions had no vote" in summary_of("run")["verdict"]
+    assert "The vote had help from a sheet of labels. 2 questions had no vote" in summary_of("run")["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -269,7 +269,7 @@ def test_answers_correct_the_other_photos_alike_in_predict_and_in_rescore_and_ca
     monkeypatch.setattr(engines, "load_model", None)
     plain.main("rescore", "run", "--answers", "answers.csv", "--output", "rescored")
     assert rows_of("rescored/predictions.csv") == rows_of("told/predictions.csv")
-    assert "cross-validated" in summary_of("rescored")["verdict"]
+    assert "scored without its own" in summary_of("rescored")["verdict"]
     plain.write_rows("none.csv", [{"id": name, "answer": "", "drawn": ""} for name in names])
     plain.main("rescore", "rescored", "--answers", "none.csv", "--output", "withdrawn")
     assert rows_of("withdrawn/predictions.csv") == rows_of("run/predictions.csv")

@@ -1,5 +1,6 @@
 """report.html: one file, with no requests to anywhere."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -139,7 +140,7 @@ class _Card:
             "changed by training" if records.command == "train" else "overruled": not same(old, new),
             "voters disagree": len(set(voters.values())) > 1,
             "unreadable": new is None,
-            "tie": len(leading) == 2 and abs(leading[0] - leading[1]) < 1e-6,
+            "tie": len(leading) == 2 and math.isclose(*leading, rel_tol=1e-6),
         }
         if gold:
             was, now = is_correct(old, gold), is_correct(new, gold)

@@ -110,25 +110,32 @@ def _before_and_after(summary: Summary) -> Table:
 
 
 def _evaluation(summary: Summary) -> Table:
-    metrics, unrepaired, is_research = (
+    metrics, is_research, is_voted = (
         summary["metrics"],
-        summary.get("without_repair", {}),
         summary["command"] == "eval",
+        labelled_by(summary) == "the vote",
     )
+    unrepaired = {} if is_voted else summary.get("without_repair", {})  # it is of the replies, not of the vote
     last = summary["coverage"][-1] if summary["coverage"] else {}
-    labels = _LABELS | ({"majority": "The vote"} if labelled_by(summary) == "the vote" else {})
+    labels = _LABELS | ({"majority": "The vote"} if is_voted else {})
+    labels |= (
+        {"without_neighbours": "The vote without look-alikes or your answers"} if summary.get("answers_learnt") else {}
+    )
     labels |= {"alone": "The model alone, in several orders"} if summary.get("rotated") else {}
     labels |= {name: name for name in ("pass@1", f"pass@{last.get('k')}")}
     wanted = [name for name in metrics if name in labels and (metrics[name] or name not in ("unreadable", "truncated"))]
     shown = [name for name in wanted if is_research or not name.startswith(("diversity", "agreement", "pass@"))]
+    # Under the heading "Right", these two would read as accuracies.
+    rates = [name for name in shown if name in ("unreadable", "truncated") and summary["labelled"] and not is_research]
     rows = []
-    for name in shown:
+    for name in (name for name in shown if name not in rates):
         rows.append(
             [labels[name], percent(metrics[name]), span(summary["intervals"].get(name)), percent(unrepaired.get(name))]
         )
         if name == f"pass@{last.get('k')}" and last["guessing"]:
             rows.append([f"{name} of blind guessing", percent(last["guessing"]), "", ""])
     notes = [_MEANINGS[name] for name in shown if name in _MEANINGS]
+    notes += [f"{labels[name]}: {percent(metrics[name])}." for name in rates]
     notes += ["Repair makes an unreadable reply commit."] * bool(unrepaired)
     if is_research:
         cost = summary["cost"]

@@ -80,14 +80,12 @@ def _outside_help(summary: Summary) -> list[str]:
     if taught:
         sentences.append(f"The adapter was taught by {' and '.join(taught)}, so this is not label-free.")
     if heard := [helper for helper in helpers if helper not in taught]:
-        sentences.append(f"The vote heard {' and '.join(heard)}.")
+        sentences.append(f"The vote had help from {' and '.join(heard)}.")
     for voter in summary.get("voters", ()):
         if voter["voter"].startswith(TEACHER) and voter["missing"]:
             sentences.append(f"{voter['missing']} questions had no vote from {voter['voter'].partition(': ')[2]}.")
     if summary.get("answers_learnt"):
-        sentences.append(
-            "Your answers corrected the other labels. Where they count in an accuracy, it is cross-validated."
-        )
+        sentences.append("Your answers corrected the other labels. Each answered photo is scored without its own.")
     if strangers := summary.get("strangers"):
         sentences.append(f"{strangers} photos seem to be of no listed class.")
     return sentences

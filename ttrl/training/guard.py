@@ -112,7 +112,7 @@ def diagnose(start: Vitals, now: Vitals, tolerance: float = 1.0) -> str | None:
     if moved(now.top_letter - start.top_letter, 0.125, now.rotated):
         return f"one letter rose from {start.top_letter:.0%} to {now.top_letter:.0%} of replies, whatever the order"
     if moved(start.consistency - now.consistency, 0.125, now.rotated):
-        return f"consistency under rotation fell from {start.consistency:.0%} to {now.consistency:.0%}"
+        return f"consistency across option orders fell from {start.consistency:.0%} to {now.consistency:.0%}"
     # Relative to the start, so that an answer that really is the commonest raises no alarm.
     if now.top_answer >= 0.75 and moved(now.top_answer - start.top_answer, 0.3, now.questions):
         return f"one answer spread from {start.top_answer:.0%} to {now.top_answer:.0%} of the questions"

@@ -132,7 +132,11 @@ def before_and_after(
         if new and votes_after:
             rows[EVIDENCE] += new.poll(AFTER, share, lambda: [pool[1:] or pool for pool in after()])
         for (first, *votes), (last, *_) in zip(before(), after(), strict=True):
-            phases = [("before", first), *(("vote", rollout) for rollout in votes), ("after", first if undone else last)]
+            phases = [
+                ("before", first),
+                *(("vote", rollout) for rollout in votes),
+                ("after", first if undone else last),
+            ]
             rows[ROLLOUTS] += [replace(rollout, phase=phase).to_row() for phase, rollout in phases]
         return rows
 

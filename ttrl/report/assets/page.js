@@ -28,8 +28,8 @@ function answer(title, value, correct) {
 }
 
 function tally(vote) {
-  const tie = vote.length > 1 && vote[0][1] === vote[1][1] ? " (a tie)" : "";
-  return vote.map(([name, share]) => `${titled(name)} ${percent(share)}`).join(" · ") + tie || "no readable reply";
+  const tie = vote.length > 1 && vote[0][1] > 0.01 && vote[0][1] === vote[1][1] ? ": a tie" : "";
+  return vote.map(([name, share]) => `${titled(name)} (${percent(share)})`).join(" · ") + tie || "no readable reply";
 }
 
 function pool({ title, vote, replies }) {
