@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import plain
@@ -14,7 +15,8 @@ from ttrl.models import adapters, kernels, kv_cache, prefill
 from ttrl.models.limits import GPU
 from ttrl.models.paths import STANDARD, LayerPath, paper_paths
 from ttrl.models.prefill import Prefill
-from ttrl.models.prompts import Chat
+from ttrl.models.prefix_tree import PrefixTree
+from ttrl.models.prompts import Chat, Prompt
 from ttrl.rollouts.checked import CheckedEngine
 from ttrl.rollouts.local import TransformersEngine
 from ttrl.rollouts.sampling import TokenPicker
@@ -284,6 +286,27 @@ def test_a_stop_string_ends_the_reply(smol):
         assert cut.stopped == (" B" in whole.text.lstrip())
         assert cut.text == (whole.text.lstrip().partition(" B")[0] if cut.stopped else whole.text)
     assert any(reply.stopped for reply in stopped)
+
+
+def test_pictures_are_read_ahead_without_threads_that_compete_with_the_models(checkpoint, tmp_path, monkeypatch):
+    model, usual, seen = plain.load(checkpoint("smolvlm")), torch.get_num_threads(), []
+    process, pictures = model.prompter.process, [plain.picture(tmp_path, number) for number in range(3)]
+    monkeypatch.setattr(model.prompter, "process", lambda image: seen.append(torch.get_num_threads()) or process(image))
+    torch.set_num_threads(2)
+    try:
+        model.decoder.encoder.expect(pictures)
+        list(map(model.decoder.encoder, pictures))
+        with ThreadPoolExecutor(1) as callers:
+            assert (torch.get_num_threads(), callers.submit(torch.get_num_threads).result()) == (2, 2)
+    finally:
+        torch.set_num_threads(usual)
+    assert seen == [1, 1, 1]
+
+
+def test_prompts_of_many_lengths_make_few_shapes():
+    widths = {length: PrefixTree([Prompt(tuple(range(length)))], None).width for length in range(100, 164)}
+    assert len(set(widths.values())) <= 5
+    assert all(length <= width < 1.15 * length for length, width in widths.items())
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3-vl", "internvl"])

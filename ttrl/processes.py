@@ -54,11 +54,6 @@ def use_threads(threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
-def bound_kernel_cache() -> None:
-    """oneDNN keeps a kernel for each of its last 1,024 shapes, and nearly each of our prompts has a new one."""
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
-
-
 def from_main(make: Callable[[], _Result]) -> _Result:
     """Call `make` on the main process only, and give every process its result."""
     from accelerate.utils import broadcast_object_list

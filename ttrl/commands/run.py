@@ -31,7 +31,7 @@ from ttrl.models.limits import GPU, limits_of
 from ttrl.models.load import load_config
 from ttrl.models.paths import parse_paths
 from ttrl.plugins import find_part
-from ttrl.processes import bound_kernel_cache, from_main, use_threads, world
+from ttrl.processes import from_main, use_threads, world
 from ttrl.report import card, sheet
 from ttrl.report.answers import given_answers
 from ttrl.report.page import render_page
@@ -120,7 +120,6 @@ def is_sampled(plan: Plan[Any], progress: Progress) -> bool:
 def open_run(plan: Plan[Any], has_folder: bool = True, group: str | None = None) -> Iterator[Run]:
     config, ledger = plan.config, Ledger()
     use_threads(config.threads)
-    bound_kernel_cache()
     transformers.logging.disable_progress_bar()
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())  # here, since pictures are read on threads

@@ -16,6 +16,7 @@ from typing import Any
 import platformdirs
 import safetensors
 import safetensors.torch
+import threadpoolctl
 import torch
 import transformers
 import xxhash
@@ -60,7 +61,7 @@ class ImageEncoder:
         self._limits = limits_of(model.device)
         if prompter.family not in FAMILIES.values():  # the check at loading tries a single picture
             self._limits = replace(self._limits, images=1)
-        self._threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+        self._threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), initializer=_work_serially)
         self.forget()
 
     def forget(self) -> None:
@@ -156,6 +157,12 @@ class ImageEncoder:
             | ({"grid": one["image_grid_thw"]} if "image_grid_thw" in one else {})
             for one, own, look in zip(pictures, features, looks, strict=True)
         ]
+
+
+def _work_serially() -> None:
+    """Else each reader keeps an OpenMP team; and with more threads than cores, OpenMP sleeps between operations."""
+    torch.get_num_threads()  # torch sets a thread's count at its first call
+    threadpoolctl.threadpool_limits(1, "openmp")  # for this thread alone, unlike `torch.set_num_threads`
 
 
 def _shapes(tensors: Tensors) -> dict[str, torch.Size]:

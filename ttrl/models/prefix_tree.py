@@ -17,6 +17,8 @@ from torch import Tensor
 from ttrl.models.prompts import Prompt
 from ttrl.models.reply_tree import ReplyTree
 
+_WIDTH_STEP = 16  # a CPU compiles its kernels anew for each shape, so few widths are faster than exact ones
+
 
 @dataclass(frozen=True, eq=False)
 class Segment:
@@ -59,7 +61,7 @@ class PrefixTree:
         for number, lane in enumerate(lanes):
             self._grow(number, lane, lane.prompts, 0, None)
 
-        self.width = max(len(lane.ids) for lane in lanes)
+        self.width = -(-max(len(lane.ids) for lane in lanes) // _WIDTH_STEP) * _WIDTH_STEP
         self.leaders = [lane.prompts[0] for lane in lanes]
         spare = [range(len(lane.ids), self.width) for lane in lanes]
         padded = list(zip(lanes, spare, strict=True))
