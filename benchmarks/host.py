@@ -63,6 +63,8 @@ def as_on_a_gpu() -> None:
         from ttrl.models import limits
 
         limits.CPU = limits.GPU
+        # A GPU's kernels leave the other cores to the readers. The earlier release has none, so it keeps its threads.
+        torch.set_num_threads(1)
     except ImportError:
         from ttrl.rollouts.local import TransformersEngine
 
