@@ -35,9 +35,11 @@ def test_the_wheel_trains_on_a_folder_of_unlabelled_photos():
     assert Path("site/ttrl/report/assets/page.html").exists() and Path("run/report.html").exists()
 
 
-def test_a_text_model_trains_on_arithmetic():
+def test_a_text_model_trains_on_arithmetic_and_its_checkpoints_ask_the_hub_nothing(monkeypatch):
+    monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *asked: pytest.fail(str(asked)))
     rows = [{"question": f"What is {a} + {b}?", "answer": a + b} for a, b in ((7, 8), (12, 9), (23, 14), (6, 7))]
     settings = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": write_lines("sums.jsonl", rows), "adapt": 3}
+    settings |= {"questions_per_step": 1, "check_every": 1}
     plain.main(
         "train", *plain.flags(settings), "--epochs", 1, "--max_new_tokens", 16, "--wandb", "off", "--output", "run"
     )

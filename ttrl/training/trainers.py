@@ -112,6 +112,11 @@ class LoopTrainer(Trainer):
     def between_generations(self) -> bool:
         return self._step % (self.args.steps_per_generation * self.args.num_iterations) == 0
 
+    def _save(self, output_dir: str, state_dict: Any = None) -> None:
+        """The adapters alone. PEFT's default would ask the Hub about the vocabulary at every checkpoint."""
+        if self.args.should_save:
+            self._loaded.module.save_pretrained(output_dir, save_embedding_layers=False)
+
     def floating_point_ops(self, inputs: Any) -> int:
         """Nothing reads it, and transformers would walk the whole model for it at every step."""
         return 0
