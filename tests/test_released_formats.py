@@ -18,7 +18,7 @@ from plain import summary_of
 
 import ttrl
 from ttrl.commands import cli
-from ttrl.models import kernels
+from ttrl.models import kernels, prefix_tree
 from ttrl.training import loop
 
 RELEASES = {1: "c407a32", 2: "c8485cf"}
@@ -109,6 +109,7 @@ def released(number, checkpoint):
 def old(request, checkpoint, monkeypatch):
     if request.param == 1:  # it drew dropout's masks so. With the same draws, all but the rounding must agree
         monkeypatch.setattr(kernels, "_kept", lambda shape, chance: torch.empty(shape).bernoulli_(1 - chance).bool())
+        monkeypatch.setattr(prefix_tree, "_WIDTH_STEP", 1)  # padding would use up some of those draws
     return released(request.param, checkpoint)[1]
 
 
